@@ -1,0 +1,78 @@
+//! Everything that is not a call: process life cycle, holds, and state that both sides see.
+
+pub const NOTICE_RING_BYTES: u32 = 2 << 20;
+pub const MAX_PROCESSES: u32 = 32_768;
+/// The longest that a probe keeps a thread waiting.
+pub const HOLD_LIMIT_NS: u64 = 1_000_000_000;
+pub const LOSS_COUNTERS: usize = 16;
+/// The counter in [`Shared::lost`] for notices.
+pub const LOST_NOTICES: usize = LOSS_COUNTERS - 1;
+
+/// Values of the map of processes to follow.
+pub mod follow {
+    /// The process and all that it forks.
+    pub const TREE: u32 = 1;
+    /// Only the next process that it forks, as a tree.
+    pub const NEXT_CHILD: u32 = 2;
+}
+
+shared_struct! {
+    /// A message that wakes the collector. It is also the key of the hold that it asks for.
+    pub struct Notice {
+        pub ts_ns: u64,
+        pub pid: u32,
+        pub tid: u32,
+        pub kind: u32,
+        pub detail: u32,
+    }
+}
+
+impl Notice {
+    /// `detail` is the parent.
+    pub const FORK: u32 = 1;
+    /// `detail` is 1 if a thread other than the main one took over the process.
+    pub const EXEC: u32 = 2;
+    /// `detail` is the wait status.
+    pub const EXIT: u32 = 3;
+    /// The thread is held in the dynamic loader, which has changed the set of libraries.
+    pub const LIBRARIES: u32 = 4;
+    /// The thread is held at the entry or return of a call, whose record follows.
+    pub const CALL: u32 = 5;
+}
+
+shared_struct! {
+    /// Offsets of fields in the running kernel, from its BTF.
+    pub struct KernelLayout {
+        pub task_group_leader: u32,
+        pub task_thread_pid: u32,
+        pub task_signal: u32,
+        pub task_exit_code: u32,
+        pub signal_live: u32,
+        pub signal_group_exit_code: u32,
+        pub pid_level: u32,
+        pub pid_numbers: u32,
+        pub pid_namespace_inode: u32,
+    }
+}
+
+shared_struct! {
+    /// Written by the collector alone.
+    pub struct Settings {
+        pub layout: KernelLayout,
+        /// The inode of the PID namespace in which ids are reported.
+        pub pid_namespace: u32,
+        /// Set to ignore new calls while the probes come off.
+        pub stopped: u32,
+        /// Changed by the collector to show that it is running.
+        pub heartbeat: u32,
+    }
+}
+
+shared_struct! {
+    /// Written by the probes alone.
+    pub struct Shared {
+        pub lost: [u64; LOSS_COUNTERS],
+        /// The heartbeat at which a hold ran out. Nothing is held until the heartbeat moves on.
+        pub unanswered_at: u64,
+    }
+}

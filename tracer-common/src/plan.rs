@@ -1,0 +1,59 @@
+//! A plan tells the generic probes what to copy for one function. The attach cookie selects it.
+
+pub const MAX_PLANS: u32 = 4096;
+pub const MAX_READS: usize = 9;
+/// The most that one read copies.
+pub const MAX_READ_BYTES: usize = 4096;
+
+shared_struct! {
+    /// Where a value lies in a record.
+    #[derive(PartialEq, Eq)]
+    pub struct Place {
+        /// Span 0 holds the registers, and span `n + 1` what read `n` copied.
+        pub span: u16,
+        pub offset: u16,
+    }
+}
+
+shared_struct! {
+    /// One copy from the target's memory.
+    pub struct Read {
+        /// Holds the address to read from.
+        pub pointer: Place,
+        /// Holds the number of elements, for [`Read::ARRAY`].
+        pub count: Place,
+        /// Added to the address.
+        pub skip: u16,
+        /// Bytes to copy, or the size of one element.
+        pub size: u16,
+        pub kind: u16,
+    }
+}
+
+impl Read {
+    pub const BYTES: u16 = 0;
+    pub const TEXT: u16 = 1;
+    pub const ARRAY: u16 = 2;
+}
+
+shared_struct! {
+    pub struct Plan {
+        /// `reads[..entry_reads]` run at entry, and the rest up to `all_reads` at return.
+        pub entry_reads: u16,
+        pub all_reads: u16,
+        /// Index into [`Shared::lost`](crate::Shared::lost).
+        pub loss_counter: u16,
+        pub flags: u16,
+        pub reads: [Read; MAX_READS],
+    }
+}
+
+impl Plan {
+    /// A successful call gives way to rarer ones when the ring is nearly full.
+    pub const BULK: u16 = 1;
+    pub const HOLD_AT_ENTRY: u16 = 1 << 1;
+    pub const HOLD_AT_RETURN: u16 = 1 << 2;
+    pub const HOLD_AT_FAILURE: u16 = 1 << 3;
+    /// Hold at entry if a string did not fit, so that the rest can be read.
+    pub const HOLD_FOR_LONG_TEXT: u16 = 1 << 4;
+}

@@ -1,0 +1,58 @@
+//! The record of one call: a [`CallHead`], then `used` bytes of data.
+
+use crate::{MAX_READ_BYTES, MAX_READS, Notice};
+
+pub const CALL_RING_BYTES: u32 = 32 << 20;
+pub const MAX_THREADS: u32 = 32_768;
+/// No read starts beyond this offset. It keeps a [`Thread`] within an 8 KiB kernel allocation.
+pub const LAST_READ_START: usize = 3840;
+pub const DATA_BYTES: usize = LAST_READ_START + MAX_READ_BYTES;
+
+shared_struct! {
+    /// The part of a record's data that one read filled.
+    pub struct Span {
+        pub start: u16,
+        /// Zero if nothing was read. Text includes its NUL.
+        pub len: u16,
+    }
+}
+
+shared_struct! {
+    pub struct CallHead {
+        pub entered_ns: u64,
+        /// When the call returned, or was found never to.
+        pub ended_ns: u64,
+        pub result: u64,
+        /// Counts the calls of one thread.
+        pub serial: u64,
+        pub pid: u32,
+        pub tid: u32,
+        pub plan: u32,
+        pub ending: u16,
+        pub used: u16,
+        /// Span 0 is the stack pointer, followed by the argument registers.
+        pub spans: [Span; MAX_READS + 1],
+    }
+}
+
+impl CallHead {
+    pub const OPEN: u16 = 0;
+    pub const RETURNED: u16 = 1;
+    /// The thread ended inside the call.
+    pub const DIED: u16 = 2;
+    /// The thread went on without returning, as after a `longjmp`.
+    pub const UNOBSERVED: u16 = 3;
+}
+
+shared_struct! {
+    /// A thread's state. Records are sent straight from here, so the order of fields matters.
+    pub struct Thread {
+        /// At entry to the open call; zero between calls.
+        pub stack_pointer: u64,
+        /// Of the probe that opened it: the plan in the low half, and the link in the high one.
+        pub cookie: u64,
+        pub notice: Notice,
+        pub head: CallHead,
+        pub data: [u8; DATA_BYTES],
+    }
+}

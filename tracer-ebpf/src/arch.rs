@@ -1,0 +1,84 @@
+//! The registers of the probed thread.
+
+use aya_ebpf::bindings::pt_regs;
+
+pub const ARGUMENTS: usize = if cfg!(bpf_target_arch = "x86_64") { 6 } else { 8 };
+
+pub struct Registers<'a>(&'a pt_regs);
+
+impl Registers<'_> {
+    #[inline(always)]
+    pub fn of(context: &impl aya_ebpf::EbpfContext) -> Registers<'_> {
+        // SAFETY: the context of a uprobe is the thread's saved registers.
+        Registers(unsafe { &*context.as_ptr().cast() })
+    }
+}
+
+#[cfg(bpf_target_arch = "x86_64")]
+impl Registers<'_> {
+    /// How far returning moves the stack pointer.
+    pub const RETURN_POPS: u64 = 8;
+
+    #[inline(always)]
+    pub fn arguments(&self) -> [u64; ARGUMENTS] {
+        [self.0.rdi, self.0.rsi, self.0.rdx, self.0.rcx, self.0.r8, self.0.r9]
+    }
+
+    #[inline(always)]
+    pub fn result(&self) -> u64 {
+        self.0.rax
+    }
+
+    #[inline(always)]
+    pub fn stack_pointer(&self) -> u64 {
+        self.0.rsp
+    }
+
+    #[inline(always)]
+    pub fn instruction_pointer(&self) -> u64 {
+        self.0.rip
+    }
+
+    /// Whether a call that was entered at the stack pointer `outer` has yet to return.
+    #[inline(always)]
+    pub fn is_within(&self, outer: u64) -> bool {
+        self.0.rsp <= outer && crate::sys::user_word(outer).is_some_and(is_trampoline)
+    }
+}
+
+#[cfg(bpf_target_arch = "aarch64")]
+impl Registers<'_> {
+    pub const RETURN_POPS: u64 = 0;
+
+    #[inline(always)]
+    pub fn arguments(&self) -> [u64; ARGUMENTS] {
+        let x = &self.0.regs;
+        [x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7]]
+    }
+
+    #[inline(always)]
+    pub fn result(&self) -> u64 {
+        self.0.regs[0]
+    }
+
+    #[inline(always)]
+    pub fn stack_pointer(&self) -> u64 {
+        self.0.sp
+    }
+
+    #[inline(always)]
+    pub fn instruction_pointer(&self) -> u64 {
+        self.0.pc
+    }
+
+    #[inline(always)]
+    pub fn is_within(&self, outer: u64) -> bool {
+        self.0.sp < outer || (self.0.sp == outer && is_trampoline(self.0.regs[30]))
+    }
+}
+
+/// A return probe swaps the return address for the kernel's trampoline, which starts a page.
+#[inline(always)]
+fn is_trampoline(return_address: u64) -> bool {
+    return_address != 0 && return_address.is_multiple_of(4096)
+}

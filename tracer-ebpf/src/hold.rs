@@ -1,0 +1,60 @@
+//! Keeps a traced thread waiting until the collector has looked at its process.
+//!
+//! Unlike a stop signal, this cannot strand the thread: the wait ends by itself, and after one
+//! that ran out no other begins until the collector has shown a sign of life.
+
+use crate::maps::{HOLDS, NOTICES, SETTINGS, SHARED, count_lost};
+use crate::sys::{now_ns, offer_cpu, repeat, send};
+use aya_ebpf::bindings::BPF_RB_FORCE_WAKEUP;
+use tracer_common::{HOLD_LIMIT_NS, LOST_NOTICES, Notice};
+
+/// Offering the CPU takes the address space's lock, which attaching probes needs too.
+const LOOKS_PER_OFFER: u32 = 32;
+
+struct Wait {
+    notice: Notice,
+    stack_pointer: u64,
+}
+
+/// Sends `notice`, and what follows it in memory up to `len` bytes in all.
+#[inline(always)]
+pub fn notify(notice: *const Notice, len: usize) -> bool {
+    let sent = send(&NOTICES, notice, len, BPF_RB_FORCE_WAKEUP);
+    if !sent {
+        count_lost(LOST_NOTICES);
+    }
+    sent
+}
+
+/// Notifies, and waits for the collector to remove the notice from `HOLDS`.
+#[inline(always)]
+pub fn hold(notice: &Notice, len: usize, stack_pointer: u64) {
+    let (Some(settings), Some(shared)) = (SETTINGS.get_ptr(0), SHARED.get_ptr_mut(0)) else {
+        return;
+    };
+    // SAFETY: array values live as long as their map. The collector writes this one at any time.
+    let heartbeat = || u64::from(unsafe { (&raw const (*settings).heartbeat).read_volatile() });
+    // SAFETY: as above.
+    let collector_runs = unsafe { (*shared).unanswered_at } != heartbeat();
+    let held = collector_runs && HOLDS.insert(notice, 0, 0).is_ok();
+    let sent = notify(notice, len);
+    if held && sent {
+        repeat(keep_waiting, &mut Wait { notice: *notice, stack_pointer });
+    }
+    // Whichever side removes the notice decides whether the collector was in time.
+    if held && HOLDS.remove(notice).is_ok() {
+        // SAFETY: as above.
+        unsafe { (*shared).unanswered_at = heartbeat() };
+    }
+}
+
+extern "C" fn keep_waiting(_round: u64, wait: &mut Wait) -> u64 {
+    let notice = &wait.notice;
+    for _ in 0..LOOKS_PER_OFFER {
+        if HOLDS.get_ptr(notice).is_none() {
+            return 1;
+        }
+    }
+    offer_cpu(wait.stack_pointer);
+    u64::from(now_ns() - wait.notice.ts_ns > HOLD_LIMIT_NS)
+}

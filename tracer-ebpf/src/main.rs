@@ -1,0 +1,24 @@
+//! The probes. None knows any function: a plan, chosen by the attach cookie, says what to copy.
+#![no_std]
+#![no_main]
+#![feature(core_intrinsics)]
+#![allow(internal_features, reason = "the BPF target has no stable atomic add")]
+
+mod arch;
+mod calls;
+mod hold;
+mod maps;
+mod processes;
+mod reads;
+mod sys;
+mod task;
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses a program that can reach this loop.
+    loop {}
+}
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

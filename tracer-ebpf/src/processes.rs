@@ -1,0 +1,108 @@
+//! Follows traced processes through fork, exec, library loading and exit.
+
+use crate::arch::Registers;
+use crate::calls::abandon;
+use crate::hold::{hold, notify};
+use crate::maps::{self, FOLLOWED, SETTINGS, THREADS, count_lost, followed};
+use crate::sys::{cookie, kernel_tid, now_ns, user_word};
+use crate::task::Task;
+use aya_ebpf::macros::{raw_tracepoint, uprobe};
+use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
+use tracer_common::{CallHead, LOST_NOTICES, Notice, follow};
+
+#[raw_tracepoint(tracepoint = "sched_process_fork")]
+pub fn sched_process_fork(context: RawTracePointContext) -> u32 {
+    forked(Task(context.arg(1)));
+    0
+}
+
+#[raw_tracepoint(tracepoint = "sched_process_exec")]
+pub fn sched_process_exec(context: RawTracePointContext) -> u32 {
+    executed(context.arg(1));
+    0
+}
+
+#[raw_tracepoint(tracepoint = "sched_process_exit")]
+pub fn sched_process_exit(_context: RawTracePointContext) -> u32 {
+    exited();
+    0
+}
+
+/// On the loader's `_dl_debug_state`. The cookie is the distance to `_r_debug.r_state`, or zero.
+#[uprobe(sleepable)]
+pub fn loader_event(context: ProbeContext) -> u32 {
+    libraries_changed(&Registers::of(&context), cookie(&context));
+    0
+}
+
+#[inline(always)]
+fn announce(kind: u32, pid: u32, detail: u32) {
+    notify(&Notice { ts_ns: now_ns(), pid, tid: pid, kind, detail }, size_of::<Notice>());
+}
+
+#[inline(always)]
+fn forked(child: Task) -> Option<()> {
+    let settings = SETTINGS.get(0)?;
+    if child.leader(settings).0 != child.0 {
+        return None;
+    }
+    let parent = Task::current().pid(settings);
+    if followed(parent)? == follow::NEXT_CHILD {
+        FOLLOWED.remove(parent).ok()?;
+    }
+    let pid = child.tid(settings);
+    match FOLLOWED.insert(pid, follow::TREE, 0) {
+        Ok(()) => announce(Notice::FORK, pid, parent),
+        Err(_) => count_lost(LOST_NOTICES),
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn executed(former_tid: u32) -> Option<()> {
+    forget_thread(former_tid, CallHead::UNOBSERVED);
+    let pid = Task::current().pid(SETTINGS.get(0)?);
+    followed(pid)?;
+    announce(Notice::EXEC, pid, u32::from(former_tid != kernel_tid()));
+    Some(())
+}
+
+#[inline(always)]
+fn exited() -> Option<()> {
+    forget_thread(kernel_tid(), CallHead::DIED);
+    let (settings, task) = (SETTINGS.get(0)?, Task::current());
+    let status = task.final_status(settings)?;
+    let pid = task.pid(settings);
+    // Two threads can each find that they are the last; only one removes the entry.
+    FOLLOWED.remove(pid).ok()?;
+    announce(Notice::EXIT, pid, status);
+    Some(())
+}
+
+#[inline(always)]
+fn forget_thread(kernel_tid: u32, ending: u16) {
+    if let Some(thread) = maps::thread(kernel_tid) {
+        if thread.stack_pointer != 0 {
+            abandon(thread, ending);
+        }
+        let _ = THREADS.remove(kernel_tid);
+    }
+}
+
+#[inline(always)]
+fn libraries_changed(registers: &Registers, state_distance: u64) -> Option<()> {
+    let settings = SETTINGS.get(0).filter(|settings| settings.stopped == 0)?;
+    let task = Task::current();
+    let pid = task.pid(settings);
+    followed(pid).filter(|how| *how == follow::TREE)?;
+
+    // The loader calls before and after each change. Only after it is the state zero.
+    let state_address = registers.instruction_pointer().wrapping_add(state_distance);
+    if state_distance != 0 && user_word(state_address).is_some_and(|state| state as u32 != 0) {
+        return None;
+    }
+    let tid = task.tid(settings);
+    let notice = Notice { ts_ns: now_ns(), pid, tid, kind: Notice::LIBRARIES, detail: 0 };
+    hold(&notice, size_of::<Notice>(), registers.stack_pointer());
+    Some(())
+}

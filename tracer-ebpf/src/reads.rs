@@ -1,0 +1,89 @@
+//! Runs a plan's reads, appending what they copy to the thread's record.
+
+use crate::sys::{copy_user, copy_user_text, unknown};
+use tracer_common::*;
+
+const PAGE_BYTES: u64 = 4096;
+/// Leaves room for the reads that follow an array.
+const MAX_ARRAY_BYTES: u64 = 1024;
+
+/// Runs `plan.reads[first..end]`.
+#[inline(always)]
+pub fn run(thread: &mut Thread, plan: &Plan, first: u16, end: u16) {
+    for index in 0..MAX_READS {
+        if index >= usize::from(end) {
+            break;
+        }
+        if index >= usize::from(first) {
+            append(thread, &plan.reads[index], index + 1);
+        }
+    }
+}
+
+#[inline(always)]
+pub fn filled_a_read(thread: &Thread) -> bool {
+    usize::from(thread.head.used) >= MAX_READ_BYTES
+}
+
+#[inline(never)]
+fn append(thread: &mut Thread, read: &Read, span: usize) {
+    let pointer = word(thread, read.pointer);
+    if pointer == 0 {
+        return;
+    }
+    let address = pointer + u64::from(read.skip);
+    let size = if read.kind == Read::ARRAY {
+        // The low half of a count is right for both 32-bit and 64-bit ones.
+        let count = word(thread, read.count) & 0xffff_ffff;
+        (count * u64::from(read.size)).min(MAX_ARRAY_BYTES)
+    } else {
+        u64::from(read.size)
+    };
+    let start = unknown(usize::from(thread.head.used));
+    if start > LAST_READ_START {
+        return;
+    }
+    let room = &mut thread.data[start..start + MAX_READ_BYTES];
+    let len = if read.kind == Read::TEXT { text(room, address) } else { bytes(room, address, size) };
+    if let Some(span) = thread.head.spans.get_mut(span) {
+        *span = Span { start: start as u16, len: len as u16 };
+        thread.head.used = (start + len).next_multiple_of(8) as u16;
+    }
+}
+
+/// The eight bytes at `place`; zero if they were not read.
+#[inline(always)]
+fn word(thread: &Thread, place: Place) -> u64 {
+    let Some(span) = thread.head.spans.get(unknown(place.span.into())) else { return 0 };
+    let at = unknown(usize::from(span.start) + usize::from(place.offset));
+    if place.offset >= span.len || at > DATA_BYTES - 8 {
+        return 0;
+    }
+    // SAFETY: the eight bytes are within `data`. BPF on both architectures loads unaligned words.
+    unsafe { thread.data.as_ptr().add(at).cast::<u64>().read() }
+}
+
+/// Copies `size` bytes, or those before an unmapped page.
+#[inline(always)]
+fn bytes(room: &mut [u8], address: u64, size: u64) -> usize {
+    for size in [size, size.min(PAGE_BYTES - address % PAGE_BYTES)] {
+        if let Some(into) = room.get_mut(..unknown(size as usize))
+            && copy_user(into, address)
+        {
+            return size as usize;
+        }
+    }
+    0
+}
+
+#[inline(always)]
+fn text(room: &mut [u8], address: u64) -> usize {
+    // The string helper cannot fault a page in. Touch one only once it is known to be needed.
+    for page in [address, (address | (PAGE_BYTES - 1)) + 1] {
+        if let Some(len) = copy_user_text(room, address) {
+            return len;
+        }
+        copy_user(&mut [0], page);
+    }
+    copy_user_text(room, address).unwrap_or(0)
+}

@@ -1,0 +1,88 @@
+//! Safe forms of the kernel's helpers. The verifier checks every buffer that they are given.
+
+use aya_ebpf::EbpfContext;
+use aya_ebpf::helpers::generated as helper;
+use aya_ebpf::maps::RingBuf;
+use core::ffi::c_void;
+
+#[inline(always)]
+pub fn now_ns() -> u64 {
+    // SAFETY: takes no arguments.
+    unsafe { helper::bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+pub fn kernel_tid() -> u32 {
+    aya_ebpf::helpers::bpf_get_current_pid_tgid() as u32
+}
+
+#[inline(always)]
+pub fn cookie(context: &impl EbpfContext) -> u64 {
+    // SAFETY: the pointer is the program's own context.
+    unsafe { helper::bpf_get_attach_cookie(context.as_ptr()) }
+}
+
+/// Hides what the compiler knows of a value, so that it keeps the check that the verifier needs.
+#[inline(always)]
+pub fn unknown(value: usize) -> usize {
+    // SAFETY: reads a local.
+    unsafe { core::ptr::read_volatile(&raw const value) }
+}
+
+/// Reads kernel memory; zero if it cannot be read.
+#[inline(always)]
+pub fn kernel<T: Default>(address: u64) -> T {
+    // SAFETY: the helper survives a bad address, and callers ask only for integers.
+    unsafe { aya_ebpf::helpers::bpf_probe_read_kernel(address as *const T).unwrap_or_default() }
+}
+
+/// Copies from the target, faulting in pages that it has not touched yet.
+#[inline(always)]
+pub fn copy_user(into: &mut [u8], address: u64) -> bool {
+    let (buffer, len) = (into.as_mut_ptr().cast(), into.len() as u32);
+    // SAFETY: the buffer is `len` bytes long, and the helper survives a bad address.
+    unsafe { helper::bpf_copy_from_user(buffer, len, address as *const c_void) == 0 }
+}
+
+#[inline(always)]
+pub fn user_word(address: u64) -> Option<u64> {
+    let mut word = [0; 8];
+    copy_user(&mut word, address).then_some(u64::from_ne_bytes(word))
+}
+
+/// Copies a string from pages that are present. Gives its length with the NUL.
+#[inline(always)]
+pub fn copy_user_text(into: &mut [u8], address: u64) -> Option<usize> {
+    let (buffer, len) = (into.as_mut_ptr().cast(), into.len() as u32);
+    // SAFETY: the buffer is `len` bytes long, and the helper survives a bad address.
+    let copied = unsafe { helper::bpf_probe_read_user_str(buffer, len, address as *const c_void) };
+    (copied > 0).then_some(copied as usize)
+}
+
+/// Lets another task have this CPU, even on a kernel that does not preempt.
+///
+/// No helper does just that, but this one pins a page, and passes `cond_resched` on its way.
+#[inline(always)]
+pub fn offer_cpu(user_address: u64) {
+    let mut byte = 0u8;
+    // SAFETY: the buffer is one byte long, and the helper survives a bad address.
+    unsafe {
+        let task = helper::bpf_get_current_task_btf();
+        helper::bpf_copy_from_user_task((&raw mut byte).cast(), 1, user_address as _, task, 0);
+    }
+}
+
+/// Calls `step` until it returns 1, up to the kernel's limit of 2^23 times.
+#[inline(always)]
+pub fn repeat<T>(step: extern "C" fn(u64, &mut T) -> u64, state: &mut T) {
+    // SAFETY: `step` has the signature that the helper calls, and `state` outlives the loop.
+    unsafe { helper::bpf_loop(1 << 23, step as *mut c_void, (&raw mut *state).cast(), 0) };
+}
+
+/// Sends `len` bytes that begin at `start`. The verifier refuses a length beyond its map value.
+#[inline(always)]
+pub fn send<T>(ring: &RingBuf, start: *const T, len: usize, flags: u32) -> bool {
+    let ring = core::ptr::from_ref(ring).cast_mut().cast();
+    // SAFETY: the verifier proves that the bytes are readable.
+    unsafe { helper::bpf_ringbuf_output(ring, start as *mut c_void, len as u64, flags.into()) == 0 }
+}

@@ -1,0 +1,69 @@
+//! Reading the kernel's `task_struct`, at offsets that the collector found in its BTF.
+
+use crate::sys::kernel;
+use tracer_common::Settings;
+
+/// `struct upid` is an int and a pointer.
+const UPID_BYTES: u64 = 16;
+const UPID_NAMESPACE: u64 = 8;
+const DEEPEST_NAMESPACE: u32 = 8;
+
+#[derive(Clone, Copy)]
+pub struct Task(pub u64);
+
+impl Task {
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: takes no arguments.
+        Self(unsafe { aya_ebpf::helpers::generated::bpf_get_current_task() })
+    }
+
+    #[inline(always)]
+    fn field<T: Default>(self, offset: u32) -> T {
+        kernel(self.0 + u64::from(offset))
+    }
+
+    #[inline(always)]
+    pub fn leader(self, settings: &Settings) -> Self {
+        Self(self.field(settings.layout.task_group_leader))
+    }
+
+    #[inline(always)]
+    pub fn pid(self, settings: &Settings) -> u32 {
+        self.leader(settings).tid(settings)
+    }
+
+    /// The thread's id in the collector's PID namespace; zero if it has none there.
+    #[inline(never)]
+    pub fn tid(self, settings: &Settings) -> u32 {
+        let layout = &settings.layout;
+        let pid: u64 = self.field(layout.task_thread_pid);
+        let deepest: u32 = kernel(pid + u64::from(layout.pid_level));
+        for level in 0..DEEPEST_NAMESPACE {
+            let upid = pid + u64::from(layout.pid_numbers) + u64::from(level) * UPID_BYTES;
+            let namespace: u64 = kernel(upid + UPID_NAMESPACE);
+            let inode: u32 = kernel(namespace + u64::from(layout.pid_namespace_inode));
+            if inode == settings.pid_namespace {
+                return kernel(upid);
+            }
+            if level == deepest {
+                break;
+            }
+        }
+        0
+    }
+
+    /// The wait status of the process, if this exiting thread is its last.
+    #[inline(always)]
+    pub fn final_status(self, settings: &Settings) -> Option<u32> {
+        let layout = &settings.layout;
+        let signal: u64 = self.field(layout.task_signal);
+        if kernel::<u32>(signal + u64::from(layout.signal_live)) != 0 {
+            return None;
+        }
+        Some(match kernel(signal + u64::from(layout.signal_group_exit_code)) {
+            0 => self.field(layout.task_exit_code),
+            status => status,
+        })
+    }
+}

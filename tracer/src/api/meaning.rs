@@ -1,0 +1,127 @@
+//! What a function does, in terms that hold for every vendor.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Meaning {
+    Nothing,
+    /// A question to which a refusal is an answer.
+    Inquire,
+    /// Returns the code of an earlier call.
+    RecallError,
+
+    Initialise,
+    GetDriverVersion,
+    CountDevices,
+    GetDeviceName,
+    GetDeviceUuid,
+    GetDeviceAttribute,
+    GetComputeCapability,
+
+    /// Also makes it current.
+    CreateContext,
+    RetainPrimaryContext,
+    ReleasePrimaryContext,
+    ResetDevice,
+    DestroyContext,
+    SetContext,
+    PushContext,
+    PopContext,
+    SetDevice,
+
+    LoadModule,
+    /// Belongs to no context, and may put off the real load until a kernel is needed.
+    LoadLibrary,
+    Unload,
+    GetLibraryModule,
+    LookUpKernel,
+    LookUpSymbol,
+    CreateLink,
+    AddLinkInput,
+    CompleteLink,
+    DestroyLink,
+
+    Launch,
+    /// The grid is given in threads, not blocks.
+    LaunchThreads,
+    /// The block is what [`Meaning::SetLaunchShape`] last gave the function.
+    LaunchWithSetShape,
+    SetLaunchShape,
+
+    AllocateDevice,
+    AllocateHost,
+    AllocateManaged,
+    Free,
+    CreatePhysical,
+    RetainPhysical,
+    ReleasePhysical,
+    MapPhysical,
+    Unmap,
+
+    BeginCapture,
+    EndCapture,
+    RecordEvent,
+    WaitEvent,
+    CreateGraph,
+    CloneGraph,
+    DestroyGraph,
+    /// Adds or changes a node, in a graph or an executable.
+    SetNode,
+    RemoveNode,
+    EnableNode,
+    Instantiate,
+    UpdateExecutable,
+    LaunchGraph,
+    DestroyExecutable,
+}
+
+impl Meaning {
+    pub fn is_launch(self) -> bool {
+        matches!(self, Self::Launch | Self::LaunchThreads | Self::LaunchWithSetShape)
+    }
+
+    pub fn is_load(self) -> bool {
+        matches!(self, Self::LoadModule | Self::LoadLibrary)
+    }
+
+    pub fn is_memory(self) -> bool {
+        use Meaning::*;
+        matches!(self, AllocateDevice | AllocateHost | AllocateManaged | Free)
+            || matches!(self, CreatePhysical | RetainPhysical | ReleasePhysical | MapPhysical | Unmap)
+    }
+
+    /// Whether a launch's name, shape or capture depends on earlier calls of this kind.
+    pub fn informs_launches(self) -> bool {
+        use Meaning::*;
+        matches!(self, LookUpKernel | Unload | DestroyContext | ResetDevice | SetLaunchShape)
+    }
+}
+
+/// What an argument is to a [`Meaning`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Address,
+    Block,
+    /// Several are multiplied. Of a launch, its dynamic shared memory.
+    Bytes,
+    Context,
+    Device,
+    Event,
+    Executable,
+    /// Of several, the first that is not null counts.
+    Function,
+    Graph,
+    Grid,
+    Image,
+    Kind,
+    Link,
+    Module,
+    Name,
+    Node,
+    Options,
+    OptionValues,
+    Path,
+    Physical,
+    /// The graph that is copied.
+    Source,
+    Stream,
+    Value,
+}

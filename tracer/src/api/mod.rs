@@ -1,0 +1,166 @@
+//! The CUDA and HIP function tables: one row a function.
+
+mod meaning;
+mod selection;
+mod types;
+
+#[rustfmt::skip]
+mod generated {
+    pub mod cuda;
+    pub mod hip;
+}
+
+pub use meaning::{Meaning, Role};
+pub use selection::{Class, Selection};
+pub use types::{Enumeration, Layout, Returns, Type};
+
+use foldhash::HashMap;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use std::sync::LazyLock;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Api {
+    Cuda,
+    Hip,
+}
+
+impl Api {
+    pub fn functions(self) -> &'static [Function] {
+        match self {
+            Self::Cuda => generated::cuda::FUNCTIONS,
+            Self::Hip => generated::hip::FUNCTIONS,
+        }
+    }
+
+    /// Whether an export of this API's library is one of its functions, in the table or not.
+    pub fn owns(self, export: &str) -> bool {
+        let prefixes: &[&str] = match self {
+            Self::Cuda => &["cu"],
+            Self::Hip => &["hip", "hiprtc", "__hip"],
+        };
+        let is_capitalised = |rest: &str| rest.starts_with(|c: char| c.is_ascii_uppercase());
+        let is_identifier = export.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        is_identifier && prefixes.iter().any(|prefix| export.strip_prefix(prefix).is_some_and(is_capitalised))
+            || function(export).is_some()
+    }
+
+    /// The result codes to assume for an export that is newer than the table.
+    pub fn usual_returns(self, export: &str) -> &'static Returns {
+        let sibling = match self {
+            Self::Cuda => "cuInit",
+            Self::Hip if export.starts_with("hiprtc") => "hiprtcVersion",
+            Self::Hip => "hipInit",
+        };
+        &function(sibling).expect("the table has it").returns
+    }
+}
+
+#[derive(Debug)]
+pub struct Function {
+    pub name: &'static str,
+    pub class: Class,
+    pub returns: Returns,
+    pub parameters: &'static [(&'static str, Type)],
+    pub meaning: Meaning,
+    /// Dotted paths into the arguments, or `return`. A role may have several.
+    pub roles: &'static [(Role, &'static str)],
+}
+
+impl Function {
+    const fn new(
+        name: &'static str,
+        class: Class,
+        returns: Returns,
+        parameters: &'static [(&'static str, Type)],
+        meaning: Meaning,
+        roles: &'static [(Role, &'static str)],
+    ) -> Self {
+        Self { name, class, returns, parameters, meaning, roles }
+    }
+
+    pub fn paths(&self, role: Role) -> impl Iterator<Item = &'static str> + use<> {
+        self.roles.iter().filter(move |(own, _)| *own == role).map(|(_, path)| *path)
+    }
+
+    pub fn has(&self, role: Role) -> bool {
+        self.paths(role).next().is_some()
+    }
+
+    /// Whether the null stream is the calling thread's own rather than the legacy one.
+    pub fn is_per_thread(&self) -> bool {
+        ["_ptsz", "_ptds", "_spt"].iter().any(|suffix| self.name.ends_with(suffix))
+    }
+}
+
+pub fn all_functions() -> impl Iterator<Item = &'static Function> {
+    Api::Cuda.functions().iter().chain(Api::Hip.functions())
+}
+
+/// The row for an export.
+pub fn function(export: &str) -> Option<&'static Function> {
+    static BY_NAME: LazyLock<HashMap<&str, &Function>> = LazyLock::new(|| {
+        let mut by_name: HashMap<_, _> = all_functions().map(|row| (row.name, row)).collect();
+        for (mangled, plain) in generated::cuda::MANGLED_NAMES.iter().chain(generated::hip::MANGLED_NAMES) {
+            by_name.insert(mangled, by_name[plain]);
+        }
+        by_name
+    });
+    BY_NAME.get(export).copied()
+}
+
+/// The name without suffixes such as `_v2` and `_ptsz`.
+pub fn family(mut name: &str) -> &str {
+    let is_version = |suffix: &str| suffix.strip_prefix('v').is_some_and(|number| number.parse::<u8>().is_ok());
+    while let Some((stem, suffix)) = name.rsplit_once('_')
+        && (is_version(suffix) || matches!(suffix, "ptsz" | "ptds" | "spt"))
+    {
+        name = stem;
+    }
+    name
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn has_path(ty: &Type, path: &str) -> bool {
+        let (field, rest) = path.split_once('.').unwrap_or((path, ""));
+        match ty {
+            _ if path.is_empty() => true,
+            Type::In(inner) | Type::Out(inner) => has_path(inner, path),
+            Type::Struct(layout) => layout.fields.iter().any(|it| it.0 == field && has_path(&it.2, rest)),
+            Type::Choice { cases, .. } => cases.iter().any(|(_, case)| has_path(case, path)),
+            _ => false,
+        }
+    }
+
+    #[test]
+    fn every_role_names_a_real_argument() {
+        for function in all_functions() {
+            for (_, path) in function.roles.iter().filter(|(_, path)| *path != "return") {
+                let (parameter, rest) = path.split_once('.').unwrap_or((path, ""));
+                let found = function.parameters.iter().any(|(name, ty)| *name == parameter && has_path(ty, rest));
+                // The first version of the kernel node's parameters has no `kern`.
+                assert!(found || rest == "kern", "{}: {path}", function.name);
+            }
+        }
+    }
+
+    #[test]
+    fn variants_share_a_family() {
+        assert_eq!(family("cuMemcpyHtoDAsync_v2_ptsz"), "cuMemcpyHtoDAsync");
+        assert_eq!(family("hipLaunchKernel_spt"), "hipLaunchKernel");
+        assert_eq!(family("__hipRegisterVar"), "__hipRegisterVar");
+    }
+
+    #[test]
+    fn only_api_functions_are_owned() {
+        assert!(Api::Cuda.owns("cuFromTheFuture_v9"));
+        assert!(!Api::Cuda.owns("cudbgApiInit"));
+        assert!(!Api::Cuda.owns("cuX\x1b[2J"));
+        assert!(Api::Hip.owns("_Z23hipDestroySurfaceObjectP13__hip_surface"));
+        assert!(!Api::Hip.owns("__gnu_f2h_ieee"));
+    }
+}

@@ -1,0 +1,204 @@
+//! Drains the ring, and merges its calls with the attendant's events into one ordered stream.
+
+use super::decode::{self, Record};
+use super::evidence::Evidence;
+use super::images::Images;
+use super::kernel::Output;
+use super::launches::Kernels;
+use super::mailbox::Mailbox;
+use super::now_ns;
+use super::plan::{LOST_UNSHOWN, Probed, Registry};
+use crate::api::{Class, Meaning, Role};
+use crate::event::{Call, Change, End, Ending, Event, Interpreted, Lost};
+use clap::ValueEnum;
+use foldhash::{HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+use tracer_common::{LOSS_COUNTERS, LOST_NOTICES, Plan, Thread};
+
+const RECORDS_PER_PASS: usize = 8192;
+const OPEN_AFTER_NS: u64 = 1_000_000_000;
+const OPEN_CHECK_NS: u64 = 250_000_000;
+const LOSS_CHECK_NS: u64 = 50_000_000;
+/// How long a child's first call waits for the attendant to announce the child.
+const ANNOUNCEMENT_WAIT_NS: u64 = 1_000_000_000;
+
+pub type Emit<'a> = &'a mut dyn FnMut(Event);
+
+pub struct Collector {
+    maps: Output,
+    stream: Stream,
+    lost: [u64; LOSS_COUNTERS],
+    losses_checked_ns: u64,
+    open_checked_ns: u64,
+    reported_open: HashSet<(u32, u64)>,
+}
+
+struct Stream {
+    registry: Arc<Registry>,
+    mailbox: Arc<Mailbox>,
+    kernels: HashMap<u32, Kernels>,
+    /// The call that a thread died in can arrive just after its process's exit.
+    exited: Vec<u32>,
+    images: Images,
+    calls: u64,
+}
+
+impl Collector {
+    pub fn new(maps: Output, registry: Arc<Registry>, mailbox: Arc<Mailbox>) -> Self {
+        let epoch_ns = mailbox.epoch_ns;
+        let stream = Stream { registry, mailbox, kernels: HashMap::default(), exited: Vec::new(), images: Images::default(), calls: 0 };
+        let reported_open = HashSet::default();
+        Self { maps, stream, lost: [0; LOSS_COUNTERS], losses_checked_ns: epoch_ns, open_checked_ns: epoch_ns, reported_open }
+    }
+
+    pub fn wait(&self, timeout: Duration) {
+        self.stream.mailbox.wait(timeout);
+    }
+
+    /// Emits some of what has happened, and says how many records that took.
+    pub fn pass(&mut self, emit: Emit) -> usize {
+        let started_ns = now_ns();
+        if started_ns - self.losses_checked_ns >= LOSS_CHECK_NS {
+            self.report_losses(emit);
+        }
+        let mut records = 0;
+        while let Some(bytes) = self.maps.calls.next() {
+            if let Some(record) = Record::parse(&bytes) {
+                self.stream.accept(record, None, emit);
+            }
+            records += 1;
+            if records == RECORDS_PER_PASS {
+                return records;
+            }
+        }
+        if started_ns - self.open_checked_ns >= OPEN_CHECK_NS {
+            self.open_checked_ns = started_ns;
+            self.stream.exited.drain(..).for_each(|pid| drop(self.stream.kernels.remove(&pid)));
+            self.report_open_calls(emit);
+        }
+        self.stream.deliver_mail(started_ns, emit);
+        records
+    }
+
+    /// Emits the rest, once the probes are off.
+    pub fn finish(mut self, stopped_ns: u64, emit: Emit) {
+        while self.pass(emit) > 0 {}
+        for thread in self.open_calls() {
+            self.stream.accept(open_record(&thread), Some(Ending::Detached), emit);
+        }
+        self.report_losses(emit);
+        let ts_ns = self.stream.mailbox.relative(stopped_ns);
+        emit(Event::End(End { ts_ns, calls: self.stream.calls, lost: self.lost.iter().sum() }));
+    }
+
+    fn open_calls(&self) -> Vec<Thread> {
+        let threads = self.maps.threads.iter().flatten().map(|(_, thread)| thread);
+        let mut open: Vec<Thread> = threads.filter(|thread| thread.stack_pointer != 0).collect();
+        open.sort_by_key(|thread| thread.head.entered_ns);
+        open
+    }
+
+    fn report_open_calls(&mut self, emit: Emit) {
+        let is_old = |thread: &Thread| now_ns().saturating_sub(thread.head.entered_ns) >= OPEN_AFTER_NS;
+        let call_of = |thread: &Thread| (thread.head.tid, thread.head.serial);
+        let old: Vec<Thread> = self.open_calls().into_iter().filter(is_old).collect();
+        let earlier = std::mem::replace(&mut self.reported_open, old.iter().map(call_of).collect());
+        let mut fresh: Vec<&Thread> = old.iter().filter(|thread| !earlier.contains(&call_of(thread))).collect();
+        if !fresh.is_empty() {
+            // A thread's state is copied without a lock. If the call is still open, it was copied whole.
+            let still_open: HashSet<_> = self.open_calls().iter().map(call_of).collect();
+            fresh.retain(|thread| still_open.contains(&call_of(thread)));
+        }
+        for thread in fresh {
+            let registry = self.stream.registry.clone();
+            if let Some(probed) = registry.get(thread.head.plan).filter(|probed| probed.shown) {
+                emit(Event::Open(self.stream.decode(probed, open_record(thread))));
+            }
+        }
+    }
+
+    fn report_losses(&mut self, emit: Emit) {
+        let Ok(mut now) = self.maps.shared.get(&0, 0).map(|shared| shared.lost) else { return };
+        let mailbox = &self.stream.mailbox;
+        now[LOST_NOTICES] += mailbox.dropped.load(Ordering::Relaxed);
+        let from_ns = mailbox.relative(std::mem::replace(&mut self.losses_checked_ns, now_ns()));
+        let ts_ns = mailbox.relative(self.losses_checked_ns);
+        for (index, (before, now)) in self.lost.iter().zip(now).enumerate().filter(|(_, (before, now))| now > before) {
+            let class = Class::value_variants().get(index);
+            if class == Some(&Class::Module) || index == LOST_UNSHOWN {
+                self.stream.kernels.values_mut().for_each(Kernels::forget_lookups);
+            }
+            let class = class.map_or("bookkeeping".into(), |class| class.name());
+            emit(Event::Lost(Lost { ts_ns, from_ns, count: now - before, class }));
+        }
+        self.lost = now;
+    }
+}
+
+fn open_record(thread: &Thread) -> Record<'_> {
+    Record { head: &thread.head, data: &thread.data, long_texts: &[] }
+}
+
+impl Stream {
+    fn accept(&mut self, record: Record, ending: Option<Ending>, emit: Emit) {
+        let head = record.head;
+        self.deliver_mail(head.ended_ns, emit);
+        if !self.kernels.contains_key(&head.pid) {
+            self.await_announcement(head.pid, emit);
+        }
+        let registry = self.registry.clone();
+        let Some(probed) = registry.get(head.plan) else { return };
+        let may_hold = probed.plan.flags & !Plan::BULK != 0;
+        let evidence = if may_hold { self.mailbox.take_evidence(head.tid, head.serial) } else { Evidence::default() };
+        let mut call = self.decode(probed, Record { long_texts: &evidence.long_texts, ..record });
+        if !probed.shown {
+            return;
+        }
+        call.ended = call.ended.or(ending);
+        let seen = Interpreted { call: &call, function: probed.function };
+        let has_image = seen.meaning().is_load() || matches!(seen.meaning(), Meaning::AddLinkInput | Meaning::CompleteLink);
+        if has_image && (seen.handle(Role::Image).is_some() || seen.has(Role::Path)) {
+            call.image = Some(self.images.admit(&call, evidence.image, emit));
+        }
+        self.calls += 1;
+        emit(Event::Call(call));
+    }
+
+    fn decode(&mut self, probed: &Probed, record: Record) -> Call {
+        let mut call = decode::call(probed, record, self.mailbox.epoch_ns);
+        self.kernels.entry(call.pid).or_default().observe(&mut call, probed, record);
+        call
+    }
+
+    fn await_announcement(&mut self, pid: u32, emit: Emit) {
+        let deadline_ns = now_ns() + ANNOUNCEMENT_WAIT_NS;
+        while !self.kernels.contains_key(&pid) && now_ns() < deadline_ns {
+            match self.mailbox.take_due(u64::MAX - 1) {
+                Some(event) => self.deliver(event, emit),
+                None => self.mailbox.wait(Duration::from_millis(10)),
+            }
+        }
+    }
+
+    fn deliver_mail(&mut self, until_ns: u64, emit: Emit) {
+        while let Some(event) = self.mailbox.take_due(until_ns) {
+            self.deliver(event, emit);
+        }
+    }
+
+    fn deliver(&mut self, event: Event, emit: Emit) {
+        if let Event::Process(process) = &event {
+            self.exited.retain(|pid| *pid != process.pid);
+            if process.change == Change::Exit {
+                self.exited.push(process.pid);
+            } else {
+                let parent = process.parent.filter(|_| process.change == Change::Fork);
+                let inherited = parent.and_then(|parent| self.kernels.get(&parent)).cloned();
+                self.kernels.insert(process.pid, inherited.unwrap_or_default());
+            }
+        }
+        emit(event);
+    }
+}

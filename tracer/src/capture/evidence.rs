@@ -1,0 +1,168 @@
+//! Takes what a call refers to while its thread is held, since a moment later it may be gone.
+
+use super::decode::{self, Record};
+use super::launches::MAX_SYMBOL_BYTES;
+use super::plan::Probed;
+use super::rights;
+use super::target::{FileKey, Mapping, Target};
+use crate::api::{Meaning, Role};
+use crate::event::{Interpreted, Origin};
+use crate::image::{self, Bytes, Extent, Kind, MAX_CODE_BYTES};
+use foldhash::HashMap;
+use std::fs::File;
+use std::sync::{Arc, Weak};
+use tracer_common::{CallHead, Read};
+
+/// A larger image in a read-only mapping stays in its file, so that healthy libraries cost nothing.
+const ALWAYS_COPIED_BYTES: u64 = 1 << 20;
+/// A file named in a call may be deleted or rewritten right after it, so more of those are copied.
+const NAMED_FILE_COPIED_BYTES: u64 = 64 << 20;
+
+#[derive(Default)]
+pub struct Evidence {
+    pub image: Option<Taken>,
+    pub long_texts: Vec<(u16, Vec<u8>)>,
+}
+
+impl Evidence {
+    pub fn weight(&self) -> usize {
+        let texts: usize = self.long_texts.iter().map(|(_, text)| text.len()).sum();
+        size_of::<Self>() + texts + self.image.as_ref().map_or(0, Taken::weight)
+    }
+
+    /// Adds what was taken at a call's return to what was taken at its entry.
+    pub fn merge(&mut self, later: Self) {
+        self.image = self.image.take().or(later.image);
+        self.long_texts.extend(later.long_texts);
+    }
+}
+
+pub struct Taken {
+    pub store: Store,
+    pub origin: Option<Origin>,
+    /// Text that runs into unreadable memory.
+    pub unterminated: bool,
+    /// Beyond what gputrace copies.
+    pub cut: bool,
+}
+
+pub enum Store {
+    Copied(Vec<u8>),
+    InFile { file: Arc<File>, offset: u64, len: u64 },
+    /// Why the named file could not be opened.
+    Unopened(std::io::Error),
+}
+
+impl Taken {
+    pub fn bytes(&self) -> Option<Bytes<'_>> {
+        match &self.store {
+            Store::Copied(bytes) => Some(bytes.into()),
+            Store::InFile { file, offset, len } => Some(Bytes::new(&**file, *offset, *len)),
+            Store::Unopened(_) => None,
+        }
+    }
+
+    pub fn weight(&self) -> usize {
+        if let Store::Copied(bytes) = &self.store { bytes.len() } else { 0 }
+    }
+}
+
+#[derive(Default)]
+pub struct Gatherer {
+    /// Reading a large process's mappings takes longer than most loads do.
+    mappings: HashMap<u32, Vec<Mapping>>,
+    /// One descriptor serves all the images of a library.
+    files: HashMap<FileKey, Weak<File>>,
+}
+
+impl Gatherer {
+    pub fn forget(&mut self, pid: u32) {
+        self.mappings.remove(&pid);
+        self.files.retain(|_, file| file.strong_count() > 0);
+    }
+
+    pub fn gather(&mut self, probed: &Probed, record: Record) -> Evidence {
+        let target = Target(record.head.tid);
+        let long_texts = long_texts(probed, record, target);
+        let call = decode::call(probed, Record { long_texts: &long_texts, ..record }, 0);
+        let call = Interpreted { call: &call, function: probed.function };
+        let image_is_valid = (call.meaning() == Meaning::CompleteLink) == (record.head.ending == CallHead::RETURNED);
+        let image = match (call.handle(Role::Image), call.text(Role::Path)) {
+            _ if !image_is_valid => None,
+            (Some(address), _) => Some(self.image_in_memory(call.pid, target, address, call.bytes())),
+            (None, path) => path.map(|path| image_in_file(target, &path)),
+        };
+        Evidence { image, long_texts }
+    }
+
+    fn image_in_memory(&mut self, pid: u32, target: Target, address: u64, given_bytes: Option<u64>) -> Taken {
+        let wrapped = image::unwrapped(Bytes::new(&target, address, u64::MAX));
+        let (address, given_bytes) = wrapped.map_or((address, given_bytes), |inner| (inner, None));
+        let memory = Bytes::new(&target, address, u64::MAX);
+        let extent = given_bytes.map_or_else(|| image::extent(memory), Extent::Declared);
+        let mut len = extent.bytes();
+
+        let backing = self.backing(pid, target, address);
+        let origin = backing.as_ref().map(|(mapping, _)| Origin {
+            path: mapping.file.path.clone(),
+            offset: mapping.offset + (address - mapping.addresses.start),
+        });
+        if let (Some((mapping, file)), Some(Origin { offset, .. })) = (backing, &origin) {
+            // The rest of a file's last page reads as zeroes, which are no part of the image.
+            len = len.min(super::libraries::whole(&file).len().saturating_sub(*offset));
+            if len > ALWAYS_COPIED_BYTES && !mapping.writable && len <= mapping.addresses.end - address {
+                return Taken { store: Store::InFile { file, offset: *offset, len }, origin, unterminated: false, cut: false };
+            }
+        }
+        let copied = without_final_nul(memory.read(0, len).into_owned());
+        let cut = copied.len() as u64 == MAX_CODE_BYTES;
+        Taken { store: Store::Copied(copied), origin, unterminated: matches!(extent, Extent::Unterminated(_)) && !cut, cut }
+    }
+
+    /// The mapping at `address` and its file, if it has one.
+    fn backing(&mut self, pid: u32, target: Target, address: u64) -> Option<(Mapping, Arc<File>)> {
+        let open = |mappings: &[Mapping]| {
+            let mapping = mappings.iter().find(|mapping| mapping.addresses.contains(&address))?;
+            let file = target.open_mapped(mapping).ok()?;
+            // A program that maps one image after another gets the same addresses each time.
+            let is_current = std::os::unix::fs::MetadataExt::ino(&file.metadata().ok()?) == mapping.file.inode;
+            Some((mapping.clone(), file, is_current && mapping.file.path.contains(".so")))
+        };
+        let remembered = self.mappings.get(&pid).and_then(|mappings| open(mappings));
+        let (mapping, file, _) = remembered.filter(|(.., is_library)| *is_library).or_else(|| {
+            let mappings = self.mappings.entry(pid).or_default();
+            *mappings = target.mappings().ok()?;
+            open(mappings)
+        })?;
+        let shared = self.files.get(&mapping.file).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(file));
+        self.files.insert(mapping.file.clone(), Arc::downgrade(&shared));
+        Some((mapping, shared))
+    }
+}
+
+fn image_in_file(target: Target, named: &str) -> Taken {
+    let path = rights::resolve(target, named).unwrap_or_else(|_| named.into());
+    let store = match rights::open_as(target, &path) {
+        Ok(file) => match super::libraries::whole(&file) {
+            bytes if bytes.len() <= NAMED_FILE_COPIED_BYTES => Store::Copied(without_final_nul(bytes.all().into_owned())),
+            bytes => Store::InFile { len: bytes.len(), file: Arc::new(file), offset: 0 },
+        },
+        Err(error) => Store::Unopened(error),
+    };
+    let origin = Some(Origin { path: path.to_string_lossy().into_owned(), offset: 0 });
+    Taken { store, origin, unterminated: false, cut: false }
+}
+
+/// So that PTX has the same hash whether or not its length was given with the NUL.
+fn without_final_nul(mut bytes: Vec<u8>) -> Vec<u8> {
+    if image::kind((&bytes).into()) == Kind::Ptx {
+        bytes.truncate(bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1));
+    }
+    bytes
+}
+
+fn long_texts(probed: &Probed, record: Record, target: Target) -> Vec<(u16, Vec<u8>)> {
+    let reads = (1..).zip(&probed.plan.reads[..probed.plan.entry_reads.into()]);
+    let cut = reads.filter(|(span, read)| read.kind == Read::TEXT && matches!(record.text(*span), Some((_, false))));
+    cut.filter_map(|(span, read)| Some((span, target.string(record.number(read.pointer, 8)?, MAX_SYMBOL_BYTES)?))).collect()
+}

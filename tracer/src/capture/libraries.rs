@@ -1,0 +1,139 @@
+//! Recognises the files worth probing, and finds where their functions are.
+
+use super::placement;
+use crate::api::Api;
+use crate::image::Bytes;
+use object::read::elf::{Dyn, ElfFile64, FileHeader, ProgramHeader, Sym};
+use object::{Endianness, ReadRef, elf};
+use std::fs::File;
+
+const MAX_FUNCTION_BYTES: u64 = 1 << 20;
+/// Of `r_state` in `struct r_debug`.
+const LOADER_STATE_OFFSET: u64 = 24;
+const HOST_MACHINE: u16 = if cfg!(target_arch = "x86_64") { elf::EM_X86_64 } else { elf::EM_AARCH64 };
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Gpu(Api),
+    Loader,
+}
+
+impl Role {
+    /// By the name of a file or its SONAME. Wheels add a hash: `libamdhip64-1f2e3d.so`.
+    pub fn of_name(path: &str) -> Option<Self> {
+        let name = path.rsplit('/').next()?;
+        match name.split(['.', '-']).next()? {
+            _ if !name.contains(".so") || name.contains("builtins") => None,
+            "libcuda" => Some(Self::Gpu(Api::Cuda)),
+            "libamdhip64" | "libhiprtc" => Some(Self::Gpu(Api::Hip)),
+            "ld" => Some(Self::Loader),
+            "libc" if name.contains("musl") => Some(Self::Loader),
+            _ => None,
+        }
+    }
+
+    pub fn of_file(path: &str, file: &File) -> Option<Self> {
+        Self::of_name(path).or_else(|| Self::of_name(&soname(file)?))
+    }
+}
+
+/// From a name such as `libcuda.so.580.65.06`. A lone number is only the ABI's.
+pub fn version(path: &str) -> Option<String> {
+    let (_, version) = path.trim_end_matches(" (deleted)").rsplit_once(".so.")?;
+    (version.contains('.') && !version.contains('/')).then(|| version.to_owned())
+}
+
+pub fn whole(file: &File) -> Bytes<'_> {
+    Bytes::new(file, 0, file.metadata().map_or(0, |metadata| metadata.len()))
+}
+
+fn segments<'a>(data: impl ReadRef<'a>) -> Option<(&'a [elf::ProgramHeader64<Endianness>], Endianness)> {
+    let header = elf::FileHeader64::<Endianness>::parse(data).ok()?;
+    let endian = header.endian().ok().filter(|endian| header.e_machine(*endian) == HOST_MACHINE)?;
+    Some((header.program_headers(endian, data).ok()?, endian))
+}
+
+fn file_offset(segments: &[elf::ProgramHeader64<Endianness>], endian: Endianness, address: u64) -> Option<u64> {
+    segments.iter().filter(|segment| segment.p_type(endian) == elf::PT_LOAD).find_map(|segment| {
+        let within = address.checked_sub(segment.p_vaddr(endian)).filter(|it| *it < segment.p_filesz(endian))?;
+        segment.p_offset(endian).checked_add(within)
+    })
+}
+
+/// Reads a few hundred bytes: this runs on every library of a process that is waiting.
+fn soname(file: &File) -> Option<String> {
+    let cache = whole(file).cached();
+    let (segments, endian) = segments(&cache)?;
+    let dynamic = segments.iter().find_map(|segment| segment.dynamic(endian, &cache).ok()?)?;
+    let value = |tag| dynamic.iter().find(|entry| entry.d_tag(endian) == tag).map(|entry| entry.d_val(endian));
+    let offset = file_offset(segments, endian, value(elf::DT_STRTAB)?.checked_add(value(elf::DT_SONAME)?)?)?;
+    let name = whole(file).read(offset, 256);
+    Some(String::from_utf8_lossy(name.split(|byte| *byte == 0).next()?).into_owned())
+}
+
+/// The loader that an executable asks for.
+pub fn interpreter(file: &File) -> Option<String> {
+    let cache = whole(file).cached();
+    let (segments, endian) = segments(&cache)?;
+    let path = segments.iter().find_map(|segment| segment.interpreter(endian, &cache).ok()?)?;
+    Some(String::from_utf8_lossy(path).into_owned())
+}
+
+pub struct Export {
+    pub name: String,
+    pub address: u64,
+    /// Where in the file to probe it; `None` for data.
+    pub probe_offset: Option<u64>,
+}
+
+pub fn exports(file: &File, wanted: impl Fn(&str) -> bool) -> anyhow::Result<Vec<Export>> {
+    let bytes = whole(file);
+    let cache = bytes.cached();
+    let elf = ElfFile64::<Endianness, _>::parse(&cache)?;
+    let (endian, table) = (elf.endian(), elf.elf_dynamic_symbol_table());
+    let mut exports = Vec::new();
+    for symbol in table.iter().filter(|symbol| !symbol.is_undefined(endian)) {
+        let name = String::from_utf8_lossy(table.symbol_name(endian, symbol)?);
+        if !wanted(&name) {
+            continue;
+        }
+        let address = symbol.st_value(endian);
+        let start = file_offset(elf.elf_program_headers(), endian, address).filter(|_| symbol.st_type() == elf::STT_FUNC);
+        let size = symbol.st_size(endian);
+        let skip = |start| match cfg!(target_arch = "x86_64") && size <= MAX_FUNCTION_BYTES {
+            true => placement::offset(&bytes.read(start, size)),
+            false => 0,
+        };
+        exports.push(Export { name: name.into_owned(), address, probe_offset: start.map(|start| start + skip(start)) });
+    }
+    Ok(exports)
+}
+
+/// Where to probe a loader, and the distance from there to its state (zero if that is not known).
+pub fn loader_site(file: &File) -> anyhow::Result<(u64, u64)> {
+    let exports = exports(file, |name| matches!(name, "_dl_debug_state" | "_r_debug"))?;
+    let hook = exports.iter().find_map(|export| Some((export.address, export.probe_offset?)));
+    let (address, offset) = hook.ok_or_else(|| anyhow::anyhow!("it does not export _dl_debug_state"))?;
+    let cache = whole(file).cached();
+    let start = segments(&cache).and_then(|(segments, endian)| file_offset(segments, endian, address));
+    let probed_address = address + (offset - start.unwrap_or(offset));
+    let state = exports.iter().find(|export| export.name == "_r_debug");
+    Ok((offset, state.map_or(0, |state| (state.address + LOADER_STATE_OFFSET).wrapping_sub(probed_address))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn libraries_are_known_by_name() {
+        assert_eq!(Role::of_name("/usr/lib/libcuda.so.580.65.06 (deleted)"), Some(Role::Gpu(Api::Cuda)));
+        assert_eq!(Role::of_name("/site/torch/lib/libamdhip64-1f2e3d.so"), Some(Role::Gpu(Api::Hip)));
+        assert_eq!(Role::of_name("/lib64/ld-linux-x86-64.so.2"), Some(Role::Loader));
+        for other in ["libcudart.so.13", "libcudadebugger.so.1", "libhiprtc-builtins.so.6", "/usr/bin/ld", "libc.so.6"] {
+            assert_eq!(Role::of_name(other), None, "{other}");
+        }
+        assert_eq!(version("/lib/libcuda.so.580.65.06").as_deref(), Some("580.65.06"));
+        assert_eq!(version("/lib/libcuda.so.1"), None);
+    }
+}

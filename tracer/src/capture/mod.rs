@@ -1,0 +1,142 @@
+//! From probes to events. The only user of aya and `/proc`; it never writes to a target.
+
+mod attendant;
+mod btf;
+mod collector;
+mod decode;
+mod evidence;
+mod images;
+mod kernel;
+mod launches;
+mod libraries;
+mod mailbox;
+mod multi_link;
+mod placement;
+mod plan;
+mod probes;
+mod rights;
+mod self_test;
+mod survey;
+mod target;
+mod tree;
+
+pub use attendant::traceable;
+pub use collector::Emit;
+pub use kernel::{check_privileges, release as kernel_release};
+pub use rights::Rights;
+pub use self_test::self_test;
+pub use survey::{Survey, survey};
+
+use crate::event::{CaptureOptions, Event, FORMAT, Mode, Start};
+use anyhow::{Result, anyhow};
+use attendant::Attendant;
+use collector::Collector;
+use mailbox::Mailbox;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+use std::io::PipeWriter;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, SystemTime};
+
+/// How long to sleep after a pass that found calls, and after one that found none.
+const BUSY_PAUSE: Duration = Duration::from_millis(2);
+const IDLE_PAUSE: Duration = Duration::from_millis(25);
+/// A pass with more records than this is followed by another at once.
+const BACKLOG: usize = 2048;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Request {
+    pub subject: Subject,
+    /// As given to `--calls`.
+    pub calls: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Subject {
+    /// These and their descendants.
+    Processes(Vec<u32>),
+    /// The next process that `parent` forks, which will run `program`, and its descendants.
+    NextChild { parent: u32, program: PathBuf },
+}
+
+/// Where live events come from.
+pub trait Source {
+    /// Emits what has happened since the last call, after a short wait if nothing had.
+    fn poll(&mut self, emit: Emit) -> Result<()>;
+
+    /// Stops tracing, and emits the remaining events and `end`.
+    fn finish(self: Box<Self>, emit: Emit) -> Result<()>;
+}
+
+pub struct Capture {
+    start: Option<Start>,
+    collector: Collector,
+    pause: Duration,
+    attendant: JoinHandle<Result<()>>,
+    /// Closing it stops the attendant.
+    running: PipeWriter,
+}
+
+impl Capture {
+    /// When this returns, no call of the subject goes unseen.
+    pub fn start(request: &Request) -> Result<Self> {
+        let mode = if let Subject::Processes(_) = request.subject { Mode::Attach } else { Mode::Command };
+        if mode == Mode::Attach {
+            // Each process has links of its own.
+            let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+            setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+        }
+        let kernel::Loaded { programs, control, output } = kernel::load()?;
+        let start = Start {
+            format: FORMAT,
+            version: env!("CARGO_PKG_VERSION").into(),
+            time: humantime::format_rfc3339_micros(SystemTime::now()).to_string(),
+            host: nix::unistd::gethostname().ok().map(|name| name.to_string_lossy().into_owned()),
+            kernel: kernel::release(),
+            options: CaptureOptions { mode, calls: request.calls.clone() },
+        };
+        let (registry, mailbox) = (Arc::<plan::Registry>::default(), Arc::new(Mailbox::new(now_ns())));
+        let attendant = Attendant::new(request, programs, control, registry.clone(), mailbox.clone())?;
+        let (stop, running) = std::io::pipe()?;
+        let attendant = std::thread::Builder::new().name("attendant".into()).spawn(|| attendant.run(stop))?;
+        let collector = Collector::new(output, registry, mailbox);
+        Ok(Self { start: Some(start), collector, pause: Duration::ZERO, attendant, running })
+    }
+}
+
+impl Source for Capture {
+    fn poll(&mut self, emit: Emit) -> Result<()> {
+        self.start.take().into_iter().for_each(|start| emit(Event::Start(start)));
+        anyhow::ensure!(!self.attendant.is_finished(), "capture stopped unexpectedly");
+        self.collector.wait(self.pause);
+        self.pause = match self.collector.pass(emit) {
+            0 => (self.pause * 2).clamp(BUSY_PAUSE, IDLE_PAUSE),
+            1..BACKLOG => BUSY_PAUSE,
+            _ => Duration::ZERO,
+        };
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>, emit: Emit) -> Result<()> {
+        let Self { start, mut collector, attendant, running, .. } = *self;
+        start.into_iter().for_each(|start| emit(Event::Start(start)));
+        drop(running);
+        let stopped_ns = now_ns();
+        while !attendant.is_finished() {
+            if collector.pass(emit) < BACKLOG {
+                std::thread::sleep(BUSY_PAUSE);
+            }
+        }
+        attendant.join().map_err(|_| anyhow!("capture failed"))??;
+        collector.finish(stopped_ns, emit);
+        Ok(())
+    }
+}
+
+/// The clock that the probes use.
+fn now_ns() -> u64 {
+    let now = nix::time::ClockId::CLOCK_MONOTONIC.now().expect("Linux has a monotonic clock");
+    Duration::from(now).as_nanos() as u64
+}

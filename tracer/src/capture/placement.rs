@@ -1,0 +1,71 @@
+//! Chooses the instruction of a function at which to probe it.
+//!
+//! The x86 kernel emulates `push`, jumps, calls and `nop`. Any other instruction under a probe is
+//! single-stepped, which makes the probe about eight times dearer.
+
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory};
+use iced_x86::{OpAccess, OpKind, Register};
+
+const MAX_SKIPPED: usize = 4;
+/// The probe reads these as the caller left them.
+const PRESERVED: [Register; 7] =
+    [Register::RSP, Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
+
+/// The offset of the first emulated instruction that every call reaches exactly once with its
+/// arguments untouched; otherwise zero. `code` is the whole function.
+pub fn offset(code: &[u8]) -> u64 {
+    let instructions = || Decoder::new(64, code, DecoderOptions::NONE).into_iter();
+    let mut analysis = InstructionInfoFactory::new();
+    let stop = instructions().take(MAX_SKIPPED + 1).find(|it| is_emulated(it) || !is_harmless(it, &mut analysis));
+    let Some(offset) = stop.filter(is_emulated).map(|instruction| instruction.ip()) else { return 0 };
+    let jumps_into_prologue = |instruction: Instruction| (1..=offset).contains(&instruction.near_branch_target());
+    if offset > 0 && instructions().any(jumps_into_prologue) { 0 } else { offset }
+}
+
+fn is_emulated(instruction: &Instruction) -> bool {
+    let is_direct_branch = instruction.is_jcc_short_or_near() || instruction.is_jmp_short_or_near() || instruction.is_call_near();
+    is_direct_branch || instruction.code() == Code::Push_r64 || (instruction.code() == Code::Nopd && instruction.len() == 1)
+}
+
+/// Whether it cannot fault, branch, or change what the probe reads.
+fn is_harmless(instruction: &Instruction, analysis: &mut InstructionInfoFactory) -> bool {
+    let effects = analysis.info(instruction);
+    let only_reads = |access| matches!(access, OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess);
+    let reads_own_data = instruction.is_ip_rel_memory_operand() && instruction.op_kinds().any(|it| it == OpKind::Memory);
+    instruction.flow_control() == FlowControl::Next
+        && effects.used_memory().iter().all(|memory| reads_own_data && only_reads(memory.access()))
+        && effects.used_registers().iter().all(|it| only_reads(it.access()) || !PRESERVED.contains(&it.register().full_register()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::offset;
+
+    const ENDBR: &str = "f30f1efa";
+    const CMP_GLOBAL: &str = "813d0000100000bd1c32";
+
+    fn place(parts: &[&str]) -> u64 {
+        offset(&hex::decode(parts.concat()).unwrap())
+    }
+
+    #[test]
+    fn slow_first_instructions_are_skipped() {
+        assert_eq!(place(&["55", "4889e5", "c3"]), 0);
+        assert_eq!(place(&[CMP_GLOBAL, "7401", "55", "c3"]), 10);
+        assert_eq!(place(&[ENDBR, "4157", "c3"]), 4);
+        assert_eq!(place(&[ENDBR, CMP_GLOBAL, "0f8400000000", "c3"]), 14);
+    }
+
+    #[test]
+    fn nothing_that_the_probe_reads_may_change_first() {
+        assert_eq!(place(&["4883ec08", "e800000000"]), 0, "sub $8,%rsp");
+        assert_eq!(place(&["31d2", "e900000000"]), 0, "xor %edx,%edx");
+        assert_eq!(place(&["8b07", "55"]), 0, "mov (%rdi),%eax can fault");
+        assert_eq!(place(&["b822000000", "c3", "55"]), 0, "returns first");
+    }
+
+    #[test]
+    fn the_head_of_a_loop_is_not_probed() {
+        assert_eq!(place(&[ENDBR, CMP_GLOBAL, "74f4", "c3"]), 0);
+    }
+}

@@ -1,0 +1,212 @@
+//! Places probes on the files that traced processes map, and takes them off again.
+
+use super::kernel::Programs;
+use super::libraries::{self, Role};
+use super::plan::{Abi, Probed, Registry};
+use super::target::{FileKey, Mapping, Target};
+use crate::api::{self, Api, Selection};
+use anyhow::{Context, Result};
+use aya::maps::{Array, MapData};
+use foldhash::{HashMap, HashSet};
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use tracer_common::Plan;
+
+/// Files known to need no probes are looked at afresh beyond this many.
+const MAX_ORDINARY_FILES: usize = 1 << 16;
+const LINKS_CLOSED_AT_ONCE: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    /// Costs no other process anything, but a forked child can make calls before it has links.
+    Process,
+    /// Misses nothing, but every user of the file pays for a trap that the probe then ignores.
+    File,
+}
+
+struct Probeable {
+    role: Role,
+    file: File,
+    /// Offsets and cookies.
+    sites: Vec<(u64, u64)>,
+}
+
+struct Links {
+    since_ns: u64,
+    descriptors: Vec<OwnedFd>,
+}
+
+pub struct Probes {
+    programs: Programs,
+    pub scope: Scope,
+    selection: Selection,
+    plans: Array<MapData, Plan>,
+    plan_ids: HashMap<String, u32>,
+    registry: Arc<Registry>,
+    probeable: HashMap<(String, u64), Probeable>,
+    ordinary: HashSet<FileKey>,
+    /// By process, or under `None` for all of them.
+    links: HashMap<Option<u32>, HashMap<(String, u64), Links>>,
+    links_made: u64,
+    closer: Closer,
+}
+
+fn inode(file: &FileKey) -> (String, u64) {
+    (file.device.clone(), file.inode)
+}
+
+impl Probes {
+    pub fn new(programs: Programs, plans: Array<MapData, Plan>, registry: Arc<Registry>, selection: Selection, scope: Scope) -> Self {
+        Self {
+            programs,
+            scope,
+            selection,
+            plans,
+            plan_ids: HashMap::default(),
+            registry,
+            probeable: HashMap::default(),
+            ordinary: HashSet::default(),
+            links: HashMap::default(),
+            links_made: 0,
+            closer: Closer::start(),
+        }
+    }
+
+    /// What a mapped file is to us. The first time, this reads it.
+    pub fn role(&mut self, target: Target, mapping: &Mapping) -> Result<Option<Role>> {
+        if self.ordinary.contains(&mapping.file) {
+            return Ok(None);
+        }
+        if let Some(known) = self.probeable.get(&inode(&mapping.file)) {
+            return Ok(Some(known.role));
+        }
+        match target.open_mapped(mapping) {
+            Ok(file) => self.examine(&mapping.file, file),
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied && Role::of_name(&mapping.file.path).is_some() => {
+                Err(error.into())
+            }
+            // It has been unmapped meanwhile, or is a device.
+            Err(_) => Ok(None),
+        }
+    }
+
+    pub fn examine(&mut self, key: &FileKey, file: File) -> Result<Option<Role>> {
+        if self.ordinary.len() >= MAX_ORDINARY_FILES {
+            self.ordinary.clear();
+        }
+        let Some(role) = Role::of_file(&key.path, &file) else {
+            self.ordinary.insert(key.clone());
+            return Ok(None);
+        };
+        let sites = match role {
+            Role::Loader => libraries::loader_site(&file).map(|site| vec![site]),
+            Role::Gpu(api) => self.function_sites(api, &file),
+        };
+        let sites = sites.inspect_err(|_| self.ordinary.extend([key.clone()]))?;
+        self.probeable.insert(inode(key), Probeable { role, file, sites });
+        Ok(Some(role))
+    }
+
+    fn function_sites(&mut self, api: Api, file: &File) -> Result<Vec<(u64, u64)>> {
+        let names_launches = api.functions().iter().any(|row| row.meaning.is_launch() && self.selection.includes(row.name));
+        let informs = |export: &str| names_launches && api::function(export).is_some_and(|row| row.meaning.informs_launches());
+        let mut exports = libraries::exports(file, |name| api.owns(name) && (self.selection.includes(name) || informs(name)))?;
+        // Aliases share their code, so one name has to stand for all. The longest is the newest.
+        exports.sort_by(|a, b| (a.probe_offset, b.name.len(), &b.name).cmp(&(b.probe_offset, a.name.len(), &a.name)));
+        exports.dedup_by_key(|export| export.probe_offset);
+        let functions = exports.iter().filter_map(|export| Some((export.probe_offset?, &export.name)));
+        functions.map(|(offset, name)| Ok((offset, self.plan_id(api, name)?.into()))).collect()
+    }
+
+    fn plan_id(&mut self, api: Api, export: &str) -> Result<u32> {
+        if let Some(id) = self.plan_ids.get(export) {
+            return Ok(*id);
+        }
+        let id = self.plan_ids.len() as u32;
+        let probed = Probed::new(api, export, self.selection.includes(export), Abi::HOST);
+        let probed = self.registry.set(id, probed).with_context(|| format!("it has more than {id} functions"))?;
+        self.plans.set(id, probed.plan, 0)?;
+        self.plan_ids.insert(export.to_owned(), id);
+        Ok(id)
+    }
+
+    /// Makes sure that a file which has a [`Role`] is probed in `pid`, and says since when.
+    pub fn cover(&mut self, pid: u32, file: &FileKey) -> Result<u64> {
+        let (owner, key) = ((self.scope == Scope::Process).then_some(pid), inode(file));
+        let links = self.links.entry(owner).or_default();
+        if let Some(existing) = links.get(&key) {
+            return Ok(existing.since_ns);
+        }
+        let Probeable { role, file, sites } = self.probeable.get(&key).context("it was not examined")?;
+        let mut made = Vec::new();
+        let mut attach = |program: &super::multi_link::Program, sites: &[(u64, u64)]| {
+            program.attach(file, sites, owner).map(|link| made.push(link))
+        };
+        let attached = match role {
+            Role::Loader => attach(&self.programs.loader, sites),
+            Role::Gpu(_) if sites.is_empty() => Ok(()),
+            Role::Gpu(_) => {
+                self.links_made += 1;
+                let marked: Vec<_> = sites.iter().map(|(offset, plan)| (*offset, plan | self.links_made << 32)).collect();
+                // Returns first, so that no call is seen to start and then never to end.
+                attach(&self.programs.exit, sites).and_then(|()| attach(&self.programs.entry, &marked))
+            }
+        };
+        if let Err(error) = attached {
+            self.closer.close(made);
+            return Err(error.into());
+        }
+        let since_ns = super::now_ns();
+        links.insert(key, Links { since_ns, descriptors: made });
+        Ok(since_ns)
+    }
+
+    pub fn release(&mut self, pid: u32) {
+        if let Some(links) = self.links.remove(&Some(pid)) {
+            self.closer.close(links.into_values().flat_map(|links| links.descriptors).collect());
+        }
+    }
+
+    /// When this returns, no probe is running or will run again.
+    pub fn detach(self) {
+        let all = self.links.into_values().flat_map(HashMap::into_values);
+        self.closer.close(all.flat_map(|links| links.descriptors).collect());
+        self.closer.finish();
+    }
+}
+
+/// Closing a link waits for every running probe, so the thread that releases held ones must not.
+struct Closer {
+    queue: mpsc::Sender<OwnedFd>,
+    thread: JoinHandle<()>,
+}
+
+impl Closer {
+    fn start() -> Self {
+        // The limit on open files bounds this queue.
+        let (queue, waiting) = mpsc::channel();
+        let thread = thread::spawn(move || {
+            while let Ok(first) = waiting.recv() {
+                // Links that close together share one grace period.
+                thread::scope(|scope| {
+                    let others = std::iter::from_fn(|| waiting.recv_timeout(std::time::Duration::from_millis(1)).ok());
+                    for link in std::iter::once(first).chain(others).take(LINKS_CLOSED_AT_ONCE) {
+                        scope.spawn(move || drop(link));
+                    }
+                });
+            }
+        });
+        Self { queue, thread }
+    }
+
+    fn close(&self, links: Vec<OwnedFd>) {
+        links.into_iter().for_each(|link| drop(self.queue.send(link)));
+    }
+
+    fn finish(self) {
+        drop(self.queue);
+        let _ = self.thread.join();
+    }
+}

@@ -1,0 +1,105 @@
+//! The command line.
+
+use crate::api::Selection;
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+const EXAMPLES: &str = "\
+Examples:
+  sudo gputrace -p 4242                        watch a running job
+  gputrace --sudo -- python train.py           run a command, then print a summary
+  sudo gputrace -o run.jsonl.zst -- ./app      also record it
+  sudo gputrace --json --calls launch -- ./app | jq -r '.launch.kernel // empty'
+  gputrace report run.jsonl.zst                read a recording, without root";
+
+/// strace for GPU programs: traces CUDA and HIP calls, and rebuilds what they did
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES, max_term_width = 100, arg_required_else_help = true)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true, disable_help_subcommand = true)]
+#[command(subcommand_value_name = "SUBCOMMAND", subcommand_help_heading = "Subcommands")]
+#[command(override_usage = "gputrace [OPTIONS] -p PID[,PID...]\n       gputrace [OPTIONS] -- COMMAND...\n       gputrace SUBCOMMAND ...")]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub action: Option<Action>,
+    #[command(flatten)]
+    pub trace: Trace,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("subject").required(true)))]
+pub struct Trace {
+    /// Attach to these processes, with their present and future children
+    #[arg(short, long = "pid", value_name = "PID", value_delimiter = ',', group = "subject")]
+    pub pids: Vec<u32>,
+    /// Start and trace this command
+    #[arg(last = true, group = "subject")]
+    pub command: Vec<OsString>,
+    /// Write events to stdout as JSON Lines; a command's own stdout then goes to stderr
+    #[arg(long)]
+    pub json: bool,
+    /// Print one line a call: to stdout with -p, where it is the default, and to stderr with a command
+    #[arg(long, conflicts_with = "json")]
+    pub text: bool,
+    /// Also write the events to FILE, compressed if it ends in .zst
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Which calls to trace: default, all, or classes and function globs, such as launch,memory,'cuLink*'
+    ///
+    /// The classes are device, context, module, link, launch, graph, memory, copy, stream, sync,
+    /// query and other. The default is all but query.
+    #[arg(long, value_name = "SET", default_value = "default")]
+    pub calls: Selection,
+    /// Stop tracing after this long, such as 30s or 5m; a command runs on
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub duration: Option<Duration>,
+    /// Elevate the capture alone, through sudo, so that a command keeps your environment
+    #[arg(long)]
+    pub sudo: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// List the processes that use a GPU
+    #[command(after_help = "Example:\n  sudo gputrace ps")]
+    Ps {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Summarise recordings
+    #[command(after_help = "Examples:\n  gputrace report run.jsonl.zst\n  gputrace report --json rank*.jsonl | jq '.processes[].memory'")]
+    Report {
+        /// Recordings, or - for stdin
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// Print the whole report as JSON
+        #[arg(long)]
+        json: bool,
+        /// Print one line a call first
+        #[arg(long, conflicts_with = "json")]
+        text: bool,
+    },
+    /// Find out whether this machine can trace, and if not, what to change
+    #[command(after_help = "Example:\n  sudo gputrace doctor")]
+    Doctor,
+    /// Print the JSON Schema of an event or of the report
+    #[command(after_help = "Example:\n  gputrace schema event")]
+    Schema { of: SchemaOf },
+    /// The elevated half of --sudo
+    #[command(hide = true)]
+    ElevatedCapture { socket: PathBuf },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum SchemaOf {
+    Event,
+    Report,
+}
+
+/// A bare number is seconds, as for `sleep`.
+fn parse_duration(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.map_or_else(|| humantime::parse_duration(text).map_err(|error| error.to_string()), Ok)
+}

@@ -1,0 +1,69 @@
+//! Starts the command to be traced.
+
+use super::invoker::Invoker;
+use nix::sys::signal::SigSet;
+use nix::unistd::{self, Gid};
+use std::ffi::OsString;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus};
+use std::{fmt, io};
+
+#[derive(Debug)]
+pub struct NotStarted {
+    program: OsString,
+    cause: io::Error,
+}
+
+impl NotStarted {
+    pub fn status(&self) -> u8 {
+        if self.cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
+    }
+}
+
+impl fmt::Display for NotStarted {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "cannot run {}: {}", self.program.display(), self.cause)?;
+        if self.status() == 127 && Invoker::under_sudo().is_some() {
+            f.write_str("; sudo resets PATH, so try `gputrace --sudo` without sudo")?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for NotStarted {}
+
+/// The file that the command will most likely run.
+pub fn program(command: &[OsString]) -> PathBuf {
+    which::which(&command[0]).unwrap_or_else(|_| command[0].clone().into())
+}
+
+/// `mask` is the signal mask that gputrace itself was started with.
+pub fn start(command: &[OsString], stdout_to_stderr: bool, mask: SigSet) -> Result<Child, NotStarted> {
+    let mut child = Command::new(&command[0]);
+    child.args(&command[1..]);
+    if stdout_to_stderr {
+        child.stdout(io::stderr());
+    }
+    let invoker = Invoker::under_sudo();
+    if let Some(account) = invoker.as_ref().and_then(|invoker| invoker.account.as_ref()) {
+        child.env("HOME", &account.dir).env("USER", &account.name).env("LOGNAME", &account.name);
+    }
+    let rights = invoker.map(|invoker| invoker.rights);
+    let groups: Vec<Gid> = rights.iter().flat_map(|rights| &rights.groups).map(|group| Gid::from_raw(*group)).collect();
+    let prepare = move || {
+        if let Some(rights) = &rights {
+            unistd::setgroups(&groups)?;
+            unistd::setgid(rights.gid.into())?;
+            unistd::setuid(rights.uid.into())?;
+        }
+        Ok(mask.thread_set_mask()?)
+    };
+    // SAFETY: between fork and exec the closure makes only system calls, and allocates nothing.
+    unsafe { child.pre_exec(prepare) };
+    child.spawn().map_err(|cause| NotStarted { program: command[0].clone(), cause })
+}
+
+pub fn exit_status(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(0) as u8
+}

@@ -1,0 +1,74 @@
+//! The commands.
+
+mod arguments;
+mod command;
+mod doctor;
+mod elevated;
+mod invoker;
+mod ps;
+mod report;
+mod signals;
+mod sinks;
+mod trace;
+
+use crate::text::Safe;
+use anyhow::Result;
+use arguments::{Action, Arguments, SchemaOf};
+use clap::Parser;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+const CANNOT_DO_THE_JOB: u8 = 2;
+/// With a command, whose own statuses gputrace passes on, it fails as `env` does.
+const CANNOT_RUN_THE_COMMAND: u8 = 125;
+
+pub fn main() -> ExitCode {
+    let has_command = std::env::args_os().nth(1).is_some_and(|first| first.as_encoded_bytes().starts_with(b"-"))
+        && std::env::args_os().skip_while(|argument| argument != "--").count() > 1;
+    let failure = if has_command { CANNOT_RUN_THE_COMMAND } else { CANNOT_DO_THE_JOB };
+    let outcome = match Arguments::try_parse() {
+        Ok(arguments) => run(arguments),
+        Err(usage) => usage.print().map(|()| if usage.use_stderr() { failure } else { 0 }).map_err(Into::into),
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        if is_closed_pipe(&error) {
+            return 0;
+        }
+        say(format_args!("{error:#}"));
+        error.downcast_ref::<command::NotStarted>().map_or(failure, command::NotStarted::status)
+    }))
+}
+
+fn run(arguments: Arguments) -> Result<u8> {
+    match arguments.action {
+        None => return trace::run(arguments.trace),
+        Some(Action::Doctor) => return doctor::run(),
+        Some(Action::Ps { json }) => ps::run(json)?,
+        Some(Action::Report { files, json, text }) => report::run(&files, json, text)?,
+        Some(Action::ElevatedCapture { socket }) => elevated::serve(&socket)?,
+        Some(Action::Schema { of }) => {
+            let generator = schemars::generate::SchemaSettings::draft2020_12().for_serialize().into_generator();
+            let schema = match of {
+                SchemaOf::Event => generator.into_root_schema_for::<crate::event::Event>(),
+                SchemaOf::Report => generator.into_root_schema_for::<crate::output::report::Report>(),
+            };
+            writeln!(io::stdout(), "{:#}", schema.as_value())?;
+        }
+    }
+    Ok(0)
+}
+
+/// One line on stderr. Unlike `eprintln!`, it survives a closed pipe.
+fn say(message: impl std::fmt::Display) {
+    let _ = io::stderr().write_all(format!("gputrace: {}\n", Safe(&message.to_string())).as_bytes());
+}
+
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.root_cause().downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+fn print_json(value: &impl serde::Serialize) -> io::Result<()> {
+    let mut stdout = io::BufWriter::new(io::stdout().lock());
+    crate::event::write_json(&mut stdout, value)?;
+    stdout.flush()
+}

@@ -1,0 +1,119 @@
+//! Where live events go.
+
+use super::invoker::ReservedFile;
+use crate::event::{Event, Writer};
+use crate::output::line::line;
+use anyhow::{Context, Result};
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+const STREAM_DELAY: Duration = Duration::from_millis(20);
+/// A killed gputrace loses no more than this of its recording.
+const RECORDING_DELAY: Duration = Duration::from_millis(250);
+
+enum Format {
+    Json(Writer),
+    Text(BufWriter<File>),
+}
+
+struct Sink {
+    name: String,
+    format: Format,
+    delay: Duration,
+    unflushed_since: Option<Instant>,
+}
+
+#[derive(Default)]
+pub struct Sinks {
+    sinks: Vec<Sink>,
+    /// The first one. The sink that had it is dropped, and the others are still finished.
+    error: Option<anyhow::Error>,
+}
+
+impl Sinks {
+    pub fn add_recording(&mut self, reserved: ReservedFile) -> Result<()> {
+        let name = reserved.path().display().to_string();
+        let is_compressed = reserved.path().extension().is_some_and(|extension| extension.eq_ignore_ascii_case("zst"));
+        let file = reserved.commit().with_context(|| format!("cannot write {name}"))?;
+        let writer = if is_compressed { Writer::compressed(file)? } else { Writer::plain(file) };
+        self.add(name, Format::Json(writer), RECORDING_DELAY);
+        Ok(())
+    }
+
+    pub fn add_json(&mut self) -> Result<()> {
+        self.add("stdout".into(), Format::Json(Writer::plain(unbuffered(io::stdout())?)), STREAM_DELAY);
+        Ok(())
+    }
+
+    pub fn add_text(&mut self, stream: impl AsFd) -> Result<()> {
+        self.add("the trace".into(), Format::Text(BufWriter::new(unbuffered(stream)?)), STREAM_DELAY);
+        Ok(())
+    }
+
+    fn add(&mut self, name: String, format: Format, delay: Duration) {
+        self.sinks.push(Sink { name, format, delay, unflushed_since: None });
+    }
+
+    pub fn write(&mut self, event: &Event) {
+        self.each(|sink| {
+            sink.unflushed_since.get_or_insert_with(Instant::now);
+            match &mut sink.format {
+                Format::Json(writer) => writer.write(event)?,
+                Format::Text(text) => line(event).map_or(Ok(()), |line| text.write_all((line + "\n").as_bytes()))?,
+            }
+            // Scripts wait for this line before they let the workload go.
+            if matches!(event, Event::Start(_)) { sink.flush() } else { Ok(()) }
+        });
+    }
+
+    pub fn flush_if_due(&mut self) {
+        self.each(|sink| if sink.unflushed_since.is_some_and(|since| since.elapsed() >= sink.delay) { sink.flush() } else { Ok(()) });
+    }
+
+    pub fn have_failed(&self) -> bool {
+        self.error.is_some()
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        for Sink { name, format, .. } in self.sinks {
+            let finished = match format {
+                Format::Json(writer) => writer.finish(),
+                Format::Text(mut text) => text.flush(),
+            };
+            note(&mut self.error, &name, finished);
+        }
+        self.error.map_or(Ok(()), Err)
+    }
+
+    fn each(&mut self, mut act: impl FnMut(&mut Sink) -> io::Result<()>) {
+        self.sinks.retain_mut(|sink| {
+            let outcome = act(sink);
+            note(&mut self.error, &sink.name, outcome)
+        });
+    }
+}
+
+impl Sink {
+    fn flush(&mut self) -> io::Result<()> {
+        self.unflushed_since = None;
+        match &mut self.format {
+            Format::Json(writer) => writer.flush(),
+            Format::Text(text) => text.flush(),
+        }
+    }
+}
+
+/// Keeps the first error, unless that is only a closed pipe. Says whether all went well.
+fn note(first: &mut Option<anyhow::Error>, name: &str, outcome: io::Result<()>) -> bool {
+    let Err(error) = outcome else { return true };
+    if first.as_ref().is_none_or(super::is_closed_pipe) {
+        *first = Some(anyhow::Error::new(error).context(format!("cannot write {name}")));
+    }
+    false
+}
+
+fn unbuffered(stream: impl AsFd) -> io::Result<File> {
+    Ok(stream.as_fd().try_clone_to_owned()?.into())
+}

@@ -1,0 +1,168 @@
+//! One call, and its arguments by role.
+
+use super::{Address, Fields, Value};
+use crate::api::{self, Api, Function, Meaning, Role};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Call {
+    /// When it was entered.
+    pub ts_ns: u64,
+    /// Host-side time in the call; null if no return was seen.
+    pub dur_ns: Option<u64>,
+    pub pid: u32,
+    pub tid: u32,
+    pub api: Api,
+    /// As exported.
+    pub name: SmolStr,
+    /// By the vendor's parameter names. An out-parameter holds what a successful call wrote.
+    pub args: Fields,
+    pub code: Option<i32>,
+    /// The name of `code`.
+    pub result: Option<SmolStr>,
+    /// What a function without a result code returned.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub returned: Option<Value>,
+    /// Why no return was seen.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ended: Option<Ending>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub launch: Option<Launch>,
+    /// The symbol of the kernel that the call puts into a graph.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node_kernel: Option<SmolStr>,
+    /// The `id` of the image that the call took or produced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Ending {
+    /// The thread ended inside the call.
+    Died,
+    /// Tracing stopped first.
+    Detached,
+    /// The thread went on without a return being seen.
+    Unobserved,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Launch {
+    /// The kernel's symbol.
+    pub kernel: Option<SmolStr>,
+    /// In blocks.
+    pub grid: Option<[u32; 3]>,
+    pub block: Option<[u32; 3]>,
+    pub shared_bytes: Option<u64>,
+    pub stream: Option<Address>,
+}
+
+impl Call {
+    pub fn succeeded(&self) -> bool {
+        self.dur_ns.is_some() && !self.failed()
+    }
+
+    pub fn failed(&self) -> bool {
+        self.code.is_some_and(|code| code != 0)
+    }
+
+    /// The name of its result, or why it has none.
+    pub fn outcome(&self) -> SmolStr {
+        match (&self.result, self.code, self.ended) {
+            (Some(result), ..) => result.clone(),
+            (_, Some(code), _) => smol_str::format_smolstr!("code {code}"),
+            (.., Some(Ending::Died)) => "the thread died in the call".into(),
+            (.., Some(Ending::Detached)) => "still running when tracing stopped".into(),
+            (.., Some(Ending::Unobserved)) => "no return was seen".into(),
+            _ if self.dur_ns.is_none() => "still running".into(),
+            _ => "returned".into(),
+        }
+    }
+
+    /// When it returned; its entry if it did not.
+    pub fn end_ns(&self) -> u64 {
+        self.ts_ns.saturating_add(self.dur_ns.unwrap_or(0))
+    }
+
+    pub fn interpret(&self) -> Interpreted<'_> {
+        Interpreted { call: self, function: api::function(&self.name) }
+    }
+}
+
+/// A call together with its row in the table.
+#[derive(Clone, Copy)]
+pub struct Interpreted<'a> {
+    pub call: &'a Call,
+    pub function: Option<&'static Function>,
+}
+
+impl std::ops::Deref for Interpreted<'_> {
+    type Target = Call;
+
+    fn deref(&self) -> &Call {
+        self.call
+    }
+}
+
+impl<'a> Interpreted<'a> {
+    pub fn meaning(self) -> Meaning {
+        self.function.map_or(Meaning::Nothing, |function| function.meaning)
+    }
+
+    /// Whether its code, though not zero, only says "no" or "not yet".
+    pub fn is_answer(self) -> bool {
+        // CUDA and HIP number these alike.
+        const NOT_READY: i32 = 600;
+        const PEER_ACCESS_ALREADY_ENABLED: i32 = 704;
+        /// Invalid value, invalid context, peer access unsupported, not found, not supported.
+        const REFUSALS: [i32; 5] = [1, 201, 217, 500, 801];
+        self.code.is_some_and(|code| match self.meaning() {
+            Meaning::Inquire | Meaning::GetDeviceAttribute => REFUSALS.contains(&code),
+            Meaning::RecallError => code != 0,
+            _ => code == NOT_READY || code == PEER_ACCESS_ALREADY_ENABLED,
+        })
+    }
+
+    pub fn has(self, role: Role) -> bool {
+        self.function.is_some_and(|function| function.has(role))
+    }
+
+    pub fn values(self, role: Role) -> impl Iterator<Item = &'a Value> {
+        let paths = self.function.into_iter().flat_map(move |function| function.paths(role));
+        paths.map(|path| {
+            let value = if path == "return" { self.call.returned.as_ref() } else { self.call.args.get(path) };
+            value.unwrap_or(&Value::Unknown)
+        })
+    }
+
+    pub fn number(self, role: Role) -> Option<u64> {
+        self.values(role).next()?.as_u64()
+    }
+
+    /// The first of the role's values that is not null.
+    pub fn handle(self, role: Role) -> Option<u64> {
+        self.values(role).filter_map(Value::as_u64).find(|handle| *handle != 0)
+    }
+
+    pub fn text(self, role: Role) -> Option<SmolStr> {
+        self.values(role).next()?.as_text()
+    }
+
+    pub fn bytes(self) -> Option<u64> {
+        let mut factors = self.values(Role::Bytes).map(Value::as_u64);
+        let first = factors.next()??;
+        factors.try_fold(first, |product, factor| product.checked_mul(factor?))
+    }
+
+    /// Dimensions that the function does not take are 1.
+    pub fn dimensions(self, role: Role) -> Option<[u32; 3]> {
+        let mut dimensions = [1; 3];
+        for (dimension, value) in dimensions.iter_mut().zip(self.values(role)) {
+            *dimension = value.as_u64()?.try_into().ok()?;
+        }
+        Some(dimensions)
+    }
+}

@@ -1,0 +1,257 @@
+//! What is known of an image.
+
+use indexmap::IndexSet;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::str::FromStr;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Ptx,
+    Cubin,
+    Fatbin,
+    /// Bitcode for link-time optimisation.
+    Lto,
+    /// An object, library or executable for the host.
+    Object,
+    Archive,
+    /// A Clang offload bundle.
+    Bundle,
+    /// An AMDGPU code object.
+    CodeObject,
+    #[serde(other)]
+    Unknown,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Ptx => "PTX",
+            Self::Cubin => "cubin",
+            Self::Fatbin => "fatbin",
+            Self::Lto => "LTO bitcode",
+            Self::Object => "host ELF file",
+            Self::Archive => "archive",
+            Self::Bundle => "offload bundle",
+            Self::CodeObject => "AMDGPU code object",
+            Self::Unknown => "unrecognised data",
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Description {
+    pub code: Vec<Code>,
+    /// The first thing found wrong with it.
+    pub problem: Option<Problem>,
+}
+
+impl Description {
+    pub(super) fn note(&mut self, flaw: Flaw, detail: String) {
+        self.problem.get_or_insert(Problem { flaw, detail });
+    }
+
+    pub(super) fn absorb(&mut self, part: Self) {
+        self.code.extend(part.code);
+        self.problem = self.problem.take().or(part.problem);
+    }
+
+    pub fn targets(&self) -> Vec<String> {
+        let targets: IndexSet<String> = self.code.iter().filter_map(Code::target).collect();
+        targets.into_iter().collect()
+    }
+
+    /// The names that `pick` gives of each piece of code, once each; `None` if any was not read.
+    pub fn names<'a, I: Iterator<Item = &'a String>>(&'a self, pick: impl Fn(&'a Symbols) -> I) -> Option<Vec<String>> {
+        let mut names = IndexSet::new();
+        for code in self.code.iter().filter(|code| matches!(code.kind, CodeKind::Ptx | CodeKind::Cubin)) {
+            names.extend(pick(code.symbols.as_ref()?));
+        }
+        Some(names.into_iter().cloned().collect())
+    }
+
+    pub fn kernels(&self) -> Option<Vec<String>> {
+        self.names(|symbols| symbols.kernels.iter().map(|kernel| &kernel.symbol))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Problem {
+    pub flaw: Flaw,
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Flaw {
+    NotAnImage,
+    Truncated,
+    /// Text that runs into unreadable memory without a NUL.
+    Unterminated,
+    /// Beyond gputrace's limits, which says nothing against the image.
+    TooLarge,
+    #[serde(other)]
+    Damaged,
+}
+
+/// Code for one target: a bare image, or one entry of a fatbin.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Code {
+    pub kind: CodeKind,
+    pub architecture: Option<Architecture>,
+    /// As stored, with its header in the fatbin.
+    pub bytes: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compression: Option<Compression>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ptx_version: Option<Version>,
+    /// The CUDA release that built it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub toolkit: Option<Version>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub symbols: Option<Symbols>,
+}
+
+impl Code {
+    pub(super) fn new(kind: CodeKind, bytes: u64) -> Self {
+        Self { kind, architecture: None, bytes, compression: None, ptx_version: None, toolkit: None, symbols: None }
+    }
+
+    /// As nvcc's `code=` spells it.
+    pub fn target(&self) -> Option<String> {
+        let prefix = match self.kind {
+            CodeKind::Ptx => "compute",
+            CodeKind::Cubin => "sm",
+            CodeKind::Lto => "lto",
+            CodeKind::Other => return None,
+        };
+        Some(format!("{prefix}_{}", self.architecture?.digits()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum CodeKind {
+    Ptx,
+    Cubin,
+    Lto,
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Compression {
+    Lz4,
+    Zstd,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Symbols {
+    pub kernels: Vec<Kernel>,
+    /// Functions and variables that other inputs of a link can use, and must not define again.
+    pub defined: Vec<String>,
+    /// Definitions that give way to another.
+    pub weak: Vec<String>,
+    pub undefined: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Kernel {
+    pub symbol: String,
+    /// Per thread. PTX has none until it is compiled.
+    pub registers: Option<u32>,
+    /// Static shared memory, with what the driver reserves of it.
+    pub shared_bytes: Option<u64>,
+    pub stack_bytes: Option<u32>,
+    /// From its launch bounds.
+    pub max_threads: Option<u32>,
+}
+
+/// A compute capability such as `sm_90`, perhaps narrowed to itself (`a`) or its family (`f`).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(into = "String", try_from = "String")]
+#[schemars(with = "String")]
+pub struct Architecture {
+    pub number: u32,
+    pub suffix: Option<char>,
+}
+
+impl Architecture {
+    pub fn plain(number: u32) -> Self {
+        Self { number, suffix: None }
+    }
+
+    pub fn major(self) -> u32 {
+        self.number / 10
+    }
+
+    /// `90a`.
+    pub fn digits(self) -> String {
+        self.number.to_string().chars().chain(self.suffix).collect()
+    }
+}
+
+impl fmt::Display for Architecture {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "sm_{}", self.digits())
+    }
+}
+
+impl FromStr for Architecture {
+    type Err = String;
+
+    /// Takes `sm_90a`, `compute_90`, `sm90`, `90` and `9.0`.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let plain = text.trim().to_lowercase().replace(['.', '_'], "");
+        let digits = plain.strip_prefix("sm").or(plain.strip_prefix("compute")).unwrap_or(&plain);
+        let suffix = digits.chars().last().filter(|last| matches!(last, 'a' | 'f'));
+        match digits.strip_suffix(['a', 'f']).unwrap_or(digits).parse() {
+            Ok(number @ 10..1000) => Ok(Self { number, suffix }),
+            _ => Err(format!("{text:?} is not a target such as sm_90")),
+        }
+    }
+}
+
+/// Of CUDA or of PTX.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(into = "String", try_from = "String")]
+#[schemars(with = "String")]
+pub struct Version(pub u32, pub u32);
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}.{}", self.0, self.1)
+    }
+}
+
+impl FromStr for Version {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = || text.split_once('.').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
+        parse().map(|(major, minor)| Self(major, minor)).ok_or_else(|| format!("{text:?} is not a version such as 12.4"))
+    }
+}
+
+macro_rules! stored_as_text {
+    ($($name:ident),*) => {$(
+        impl From<$name> for String {
+            fn from(value: $name) -> Self {
+                value.to_string()
+            }
+        }
+
+        impl TryFrom<String> for $name {
+            type Error = String;
+
+            fn try_from(text: String) -> Result<Self, String> {
+                text.parse()
+            }
+        }
+    )*};
+}
+
+stored_as_text!(Architecture, Version);

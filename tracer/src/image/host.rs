@@ -1,0 +1,143 @@
+//! Finds the images inside host objects, archives, libraries and executables.
+
+use super::{Bytes, Description, Extent, Flaw, Kind, extent, fatbin, kind};
+use memchr::memmem;
+use object::Endianness;
+use object::elf::{self, FileHeader64};
+use object::read::archive::ArchiveFile;
+use object::read::elf::{FileHeader, SectionHeader};
+
+const MAX_IMAGES: usize = 100_000;
+const SCAN_BYTES: u64 = 1 << 20;
+/// PTX is recognised by this, some way after its opening comments.
+const PTX_MARK: &[u8] = b".version ";
+const PTX_PREAMBLE_BYTES: u64 = 4096;
+
+pub struct Embedded {
+    pub offset: u64,
+    pub bytes: u64,
+    /// The archive member that holds it.
+    pub member: Option<String>,
+    pub section: String,
+}
+
+/// The images in a host file. What is wrong with the file itself goes into `description`.
+pub fn embedded(bytes: Bytes, description: &mut Description) -> Vec<Embedded> {
+    let mut found = Vec::new();
+    let searched = match kind(bytes) {
+        Kind::Archive => search_archive(bytes, &mut found),
+        _ => search_object(bytes, 0, None, &mut found),
+    };
+    if let Err(error) = searched {
+        description.note(Flaw::Damaged, format!("the {} cannot be read: {error}", kind(bytes)));
+    }
+    if found.len() >= MAX_IMAGES {
+        description.note(Flaw::TooLarge, format!("it holds more than {MAX_IMAGES} images"));
+    }
+    found
+}
+
+fn search_archive(bytes: Bytes, found: &mut Vec<Embedded>) -> object::Result<()> {
+    let cache = bytes.cached();
+    for member in ArchiveFile::parse(&cache)?.members() {
+        let member = member?;
+        let (start, len) = member.file_range();
+        let (contents, name) = (bytes.slice(start, len), String::from_utf8_lossy(member.name()));
+        match kind(contents) {
+            Kind::Object => search_object(contents, start, Some(&name), found)?,
+            Kind::Cubin | Kind::Fatbin | Kind::Ptx => {
+                found.push(Embedded { offset: start, bytes: len, member: Some(name.into()), section: String::new() });
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn search_object(bytes: Bytes, base: u64, member: Option<&str>, found: &mut Vec<Embedded>) -> object::Result<()> {
+    let cache = bytes.cached();
+    let header = FileHeader64::<Endianness>::parse(&cache)?;
+    let endian = header.endian()?;
+    let table = header.sections(endian, &cache)?;
+    let mut holders: Vec<_> = table.iter().filter(|section| section.sh_type(endian) == elf::SHT_PROGBITS).collect();
+    holders.retain(|section| section.sh_flags(endian) & u64::from(elf::SHF_ALLOC | elf::SHF_EXECINSTR) == u64::from(elf::SHF_ALLOC));
+    holders.sort_by_key(|section| section.sh_offset(endian));
+    // Each byte is searched once, even if a hostile file makes its sections overlap.
+    let mut searched_to = 0;
+    for section in holders {
+        let (start, len) = (section.sh_offset(endian), section.sh_size(endian));
+        if start < searched_to {
+            continue;
+        }
+        searched_to = start.saturating_add(len);
+        let images = scan(bytes.slice(start, len));
+        for (offset, image_bytes) in images.into_iter().take(MAX_IMAGES - found.len().min(MAX_IMAGES)) {
+            found.push(Embedded {
+                offset: base + start + offset,
+                bytes: image_bytes,
+                member: member.map(str::to_owned),
+                section: String::from_utf8_lossy(table.section_name(endian, section)?).into(),
+            });
+        }
+    }
+    Ok(())
+}
+
+/// The offsets and lengths of the images in a data section.
+fn scan(section: Bytes) -> Vec<(u64, u64)> {
+    let mut images = Vec::new();
+    let mut position = 0;
+    while position < section.len() && images.len() < MAX_IMAGES {
+        // nvcc's own section is one fatbin after another, which needs no search.
+        if let Some((start, len)) = image_at(section, position, position) {
+            images.push((start, len));
+            position = (start + len).next_multiple_of(8).min(section.len());
+            if image_at(section, position, position).is_none() {
+                position = start + len;
+            }
+            continue;
+        }
+        let chunk = section.read(position, SCAN_BYTES + PTX_MARK.len() as u64);
+        let marks = [&fatbin::MAGIC[..], &elf::ELFMAG, PTX_MARK];
+        let mut candidates: Vec<_> = marks.iter().flat_map(|mark| memmem::find_iter(&chunk, mark)).collect();
+        candidates.sort_unstable();
+        let mut free_from = images.last().map_or(0, |(start, len)| start + len);
+        for candidate in candidates.into_iter().map(|offset| position + offset as u64) {
+            if candidate >= free_from
+                && let Some((start, len)) = image_at(section, candidate, free_from)
+            {
+                images.push((start, len));
+                free_from = start + len;
+            }
+        }
+        position = free_from.max(position + SCAN_BYTES);
+    }
+    images
+}
+
+/// The image that has a mark at `mark`, and starts no earlier than `earliest`.
+fn image_at(section: Bytes, mark: u64, earliest: u64) -> Option<(u64, u64)> {
+    let mut start = mark;
+    let head = section.read(mark, PTX_MARK.len() as u64);
+    if *head == *PTX_MARK {
+        memmem::find(&section.read(mark, 256), b".target sm_")?;
+        let from = mark.saturating_sub(PTX_PREAMBLE_BYTES).max(earliest);
+        let preamble = section.read(from, mark - from);
+        let is_text = |byte: &&u8| byte.is_ascii_graphic() || byte.is_ascii_whitespace();
+        let with_comments = mark - preamble.iter().rev().take_while(is_text).count() as u64;
+        if kind(section.slice(with_comments, u64::MAX)) == Kind::Ptx {
+            start = with_comments;
+        }
+    } else if !head.starts_with(&fatbin::MAGIC) && !head.starts_with(&elf::ELFMAG) {
+        return None;
+    }
+    let rest = section.slice(start, u64::MAX);
+    let is_image = match kind(rest) {
+        Kind::Fatbin => fatbin::is_plausible(rest),
+        Kind::Cubin => rest.u16(18).is_some(),
+        Kind::Ptx => true,
+        _ => false,
+    };
+    let len = is_image.then(|| extent(rest)).map(Extent::bytes)?;
+    Some((start, len.clamp(1, rest.len())))
+}

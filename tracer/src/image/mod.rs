@@ -1,0 +1,111 @@
+//! Reads GPU code: bytes in, description out. Nothing here does I/O of its own, panics on bad
+//! input, or allocates beyond the limits below.
+
+mod amd;
+mod bytes;
+pub mod compatibility;
+mod cubin;
+mod description;
+mod fatbin;
+mod host;
+mod ptx;
+mod unknown;
+
+pub use bytes::{Bytes, Source};
+pub use description::*;
+pub use host::{Embedded, embedded};
+
+use object::elf;
+
+/// The most that is read or decompressed at once: one PTX text, cubin or fatbin entry.
+pub const MAX_CODE_BYTES: u64 = 256 << 20;
+const EM_CUDA: u16 = 190;
+const WRAPPER_MAGICS: [u32; 2] = [0x4662_43B1, 0x4849_5046];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    /// Targets and versions, from headers alone.
+    Outline,
+    /// Also kernels and symbols, which means decompressing everything.
+    Full,
+}
+
+/// The address in the struct that nvcc and hipcc wrap around a fat binary, if `bytes` is one.
+pub fn unwrapped(bytes: Bytes) -> Option<u64> {
+    WRAPPER_MAGICS.contains(&bytes.u32(0)?).then(|| bytes.u64(8))?
+}
+
+pub fn kind(bytes: Bytes) -> Kind {
+    let head = bytes.read(0, 24);
+    if head.starts_with(&elf::ELFMAG) {
+        return match bytes.u16(18) {
+            Some(EM_CUDA) | None => Kind::Cubin,
+            Some(elf::EM_AMDGPU) => Kind::CodeObject,
+            Some(_) => Kind::Object,
+        };
+    }
+    let magics: [(&[u8], Kind); 6] = [
+        (&fatbin::MAGIC, Kind::Fatbin),
+        (amd::BUNDLE_MAGIC, Kind::Bundle),
+        (amd::COMPRESSED_MAGIC, Kind::Bundle),
+        (b"!<arch>\n", Kind::Archive),
+        (b"BC\xC0\xDE", Kind::Lto),
+        (b"\xED\x43\x4E\x7F", Kind::Lto),
+    ];
+    match magics.iter().find(|(magic, _)| head.starts_with(magic)) {
+        Some((_, kind)) => *kind,
+        None if ptx::starts(bytes) => Kind::Ptx,
+        None => Kind::Unknown,
+    }
+}
+
+/// How long the image at the start of `bytes` is. Load calls pass no length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// By its own header, which may claim more than there is.
+    Declared(u64),
+    /// Up to its NUL.
+    Text(u64),
+    /// Text whose bytes end, or pass the limit, before any NUL.
+    Unterminated(u64),
+}
+
+impl Extent {
+    pub fn bytes(self) -> u64 {
+        let (Self::Declared(bytes) | Self::Text(bytes) | Self::Unterminated(bytes)) = self;
+        bytes
+    }
+}
+
+pub fn extent(bytes: Bytes) -> Extent {
+    let declared = match kind(bytes) {
+        Kind::Fatbin => fatbin::declared_bytes(bytes),
+        Kind::Cubin | Kind::CodeObject | Kind::Object => cubin::declared_bytes(bytes),
+        Kind::Bundle => amd::declared_bytes(bytes),
+        Kind::Ptx | Kind::Archive | Kind::Lto | Kind::Unknown => None,
+    };
+    declared.map_or_else(|| bytes.text_extent(), Extent::Declared)
+}
+
+pub fn describe(bytes: Bytes, depth: Depth) -> Description {
+    let mut description = Description::default();
+    match kind(bytes) {
+        Kind::Fatbin => fatbin::describe(bytes, depth, &mut description),
+        Kind::Ptx | Kind::Cubin if bytes.len() > MAX_CODE_BYTES => description.note(Flaw::TooLarge, too_large()),
+        Kind::Ptx => ptx::describe(&bytes.all(), &mut description),
+        Kind::Cubin => cubin::describe(&bytes.all(), &mut description),
+        Kind::Lto => description.code.push(Code::new(CodeKind::Lto, bytes.len())),
+        Kind::Object | Kind::Archive => {
+            for found in embedded(bytes, &mut description) {
+                description.absorb(describe(bytes.slice(found.offset, found.bytes), depth));
+            }
+        }
+        Kind::Bundle | Kind::CodeObject => {}
+        Kind::Unknown => description.note(Flaw::NotAnImage, unknown::looks_like(bytes)),
+    }
+    description
+}
+
+fn too_large() -> String {
+    format!("it is beyond the {} MiB that gputrace reads at once", MAX_CODE_BYTES >> 20)
+}

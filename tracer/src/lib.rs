@@ -1,0 +1,10 @@
+//! The internals of gputrace; `docs/architecture.md` is the map. Nothing here is a stable interface.
+
+pub mod api;
+pub mod capture;
+pub mod cli;
+pub mod event;
+pub mod image;
+pub mod model;
+pub mod output;
+pub mod text;

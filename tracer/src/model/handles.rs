@@ -1,0 +1,49 @@
+//! Objects by a handle that the driver uses again once it is released.
+
+use foldhash::HashMap;
+
+/// Calls arrive in order of completion, so one thread's acquisition of a handle can arrive before
+/// another's release of its former use. Each entry therefore knows when it was acquired.
+pub struct Handles<T>(HashMap<u64, (u64, T)>);
+
+impl<T> Default for Handles<T> {
+    fn default() -> Self {
+        Self(HashMap::default())
+    }
+}
+
+impl<T> Handles<T> {
+    /// Takes effect at the call's return. Gives back the former object, which must have been released.
+    pub fn acquire(&mut self, handle: u64, returned_ns: u64, object: T) -> Option<T> {
+        self.0.insert(handle, (returned_ns, object)).map(|(_, former)| former)
+    }
+
+    /// Takes effect at the call's entry, so it cannot release what was acquired later.
+    pub fn release(&mut self, handle: u64, entered_ns: u64) -> Option<T> {
+        self.at(handle, entered_ns)?;
+        self.0.remove(&handle).map(|(_, object)| object)
+    }
+
+    /// Releases every object that is `doomed` and was acquired by `entered_ns`.
+    pub fn release_all(&mut self, entered_ns: u64, doomed: impl Fn(&T) -> bool) -> Vec<T> {
+        let released = self.0.extract_if(|_, (acquired_ns, object)| *acquired_ns <= entered_ns && doomed(object));
+        released.map(|(_, (_, object))| object).collect()
+    }
+
+    /// The object, unless it was acquired after `ts_ns`.
+    pub fn at(&self, handle: u64, ts_ns: u64) -> Option<&T> {
+        self.0.get(&handle).filter(|(acquired_ns, _)| *acquired_ns <= ts_ns).map(|(_, object)| object)
+    }
+
+    pub fn get(&self, handle: u64) -> Option<&T> {
+        self.0.get(&handle).map(|(_, object)| object)
+    }
+
+    pub fn get_mut(&mut self, handle: u64) -> Option<&mut T> {
+        self.0.get_mut(&handle).map(|(_, object)| object)
+    }
+
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.0.values_mut().map(|(_, object)| object)
+    }
+}

@@ -1,0 +1,101 @@
+//! Link chains: their inputs in order, and what they produced.
+
+use super::Images;
+use super::handles::Handles;
+use super::history::History;
+use crate::api::{Meaning, Role};
+use crate::event::Interpreted;
+use smol_str::SmolStr;
+
+/// A load is matched with the outputs of this many recent links.
+const RECENT_LINKS: usize = 256;
+
+#[derive(Default)]
+pub struct Link {
+    /// Failed attempts included.
+    pub inputs: Vec<Input>,
+    /// Of the call that completed it; `None` until then.
+    pub code: Option<i32>,
+    pub outcome: Option<SmolStr>,
+    pub output: Option<u64>,
+    output_address: Option<u64>,
+    pub destroyed: bool,
+}
+
+pub struct Input {
+    /// The name or path that the program gave.
+    pub name: Option<SmolStr>,
+    /// What the program said it is, such as `ptx` or `library`.
+    pub declared: Option<String>,
+    pub code: Option<i32>,
+    pub outcome: SmolStr,
+    pub image: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Links {
+    pub all: History<Link>,
+    ids: Handles<u64>,
+}
+
+impl Links {
+    /// Gives the id of the link that the call is part of.
+    pub fn apply(&mut self, call: Interpreted) -> Option<u64> {
+        let handle = call.handle(Role::Link)?;
+        if call.meaning() == Meaning::DestroyLink {
+            let id = self.ids.release(handle, call.ts_ns)?;
+            self.destroy(id);
+            return Some(id);
+        }
+        // A link that was begun before the attach is met only now.
+        if call.meaning() == Meaning::CreateLink || self.ids.get(handle).is_none() {
+            let id = self.all.add(Link::default());
+            self.ids.acquire(handle, call.end_ns(), id).into_iter().for_each(|former| self.destroy(former));
+        }
+        let id = *self.ids.get(handle)?;
+        let link = self.all.get_mut(id)?;
+        match call.meaning() {
+            Meaning::AddLinkInput => link.inputs.push(Input {
+                name: [Role::Path, Role::Name].into_iter().find_map(|role| call.text(role)).filter(|name| name != "0x0"),
+                declared: call.text(Role::Kind).as_deref().map(input_kind),
+                code: call.code,
+                outcome: call.outcome(),
+                image: call.image,
+            }),
+            Meaning::CompleteLink => {
+                (link.code, link.outcome) = (call.code, Some(call.outcome()));
+                (link.output, link.output_address) = (call.image, call.handle(Role::Image));
+            }
+            _ => {}
+        }
+        Some(id)
+    }
+
+    /// The link whose output the call loads: in place, or a copy of it.
+    pub fn source_of(&self, call: Interpreted, images: &Images) -> Option<u64> {
+        let hash = |image: Option<u64>| images.get(image?)?.sha256.as_ref();
+        let recent = || self.all.iter().rev().take(RECENT_LINKS);
+        let is_in_place = |link: &Link| link.output_address.is_some() && link.output_address == call.handle(Role::Image);
+        let is_copy = |link: &Link| hash(link.output).is_some() && hash(link.output) == hash(call.image);
+        let source = recent().find(|(_, link)| is_in_place(link) && !link.destroyed);
+        source.or_else(|| recent().find(|(_, link)| is_copy(link))).map(|(id, _)| id)
+    }
+
+    /// The process has started another program.
+    pub fn forget_handles(&mut self) {
+        self.ids.release_all(u64::MAX, |_| true).into_iter().for_each(|id| self.destroy(id));
+    }
+
+    fn destroy(&mut self, id: u64) {
+        if let Some(link) = self.all.get_mut(id) {
+            link.destroyed = true;
+        }
+        self.all.finish(id);
+    }
+}
+
+/// `CU_JIT_INPUT_PTX` and `hipJitInputPtx` both become `ptx`.
+fn input_kind(enumerator: &str) -> String {
+    let lowercase = enumerator.to_lowercase();
+    lowercase.rsplit("input").next().unwrap_or_default().trim_start_matches('_').to_owned()
+}

@@ -1,0 +1,157 @@
+//! Live and peak memory.
+
+use super::contexts::{Destroyed, Location};
+use super::gauge::Gauge;
+use super::handles::Handles;
+use crate::api::{Meaning, Role};
+use crate::event::Interpreted;
+use foldhash::HashMap;
+use std::collections::BTreeMap;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Device,
+    /// Pinned or registered.
+    Host,
+    Managed,
+}
+
+#[derive(Default)]
+pub struct Gauges([Gauge; 3]);
+
+impl Gauges {
+    pub fn of(&self, kind: Kind) -> &Gauge {
+        &self.0[kind as usize]
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Allocation {
+    bytes: i64,
+    kind: Kind,
+    location: Location,
+    /// Memory from a pool, and physical memory, outlive the context that made them.
+    dies_with_context: bool,
+}
+
+/// It is freed when its handle has been released and it is mapped nowhere.
+struct Physical {
+    allocation: Allocation,
+    retains: u64,
+    mappings: u64,
+}
+
+#[derive(Default)]
+pub struct Memory {
+    pub total: Gauges,
+    /// `None` holds what was allocated on a device that is not known.
+    pub by_device: BTreeMap<Option<u32>, Gauges>,
+    by_address: Handles<Allocation>,
+    physical: HashMap<u64, Physical>,
+    physical_ids: Handles<u64>,
+    physical_count: u64,
+    /// By address: the physical memory mapped there, and since when.
+    mapped: BTreeMap<u64, (u64, u64)>,
+}
+
+impl Memory {
+    /// Applies a call that succeeded outside a stream capture.
+    pub fn apply(&mut self, call: Interpreted, location: Location) -> Option<()> {
+        let allocation = |kind| {
+            let bytes = call.bytes()?.try_into().ok()?;
+            Some(Allocation { bytes, kind, location, dies_with_context: !call.has(Role::Stream) })
+        };
+        match call.meaning() {
+            Meaning::AllocateDevice => self.allocate(call, allocation(Kind::Device)?),
+            Meaning::AllocateHost => self.allocate(call, allocation(Kind::Host)?),
+            Meaning::AllocateManaged => self.allocate(call, allocation(Kind::Managed)?),
+            Meaning::Free => {
+                let freed = self.by_address.release(call.handle(Role::Address)?, call.ts_ns)?;
+                self.count(call.ts_ns, freed, -1);
+            }
+            Meaning::CreatePhysical => {
+                let is_host = call.text(Role::Kind).is_some_and(|kind| kind.to_lowercase().contains("host"));
+                let device = call.number(Role::Device).map(|device| device as u32).filter(|_| !is_host);
+                let location = Location { context: None, device: device.or(location.device) };
+                let allocation = Allocation { location, ..allocation(if is_host { Kind::Host } else { Kind::Device })? };
+                self.create_physical(call, allocation);
+            }
+            Meaning::RetainPhysical => self.physical_of(call)?.1.retains += 1,
+            Meaning::ReleasePhysical => {
+                let (id, physical) = self.physical_of(call)?;
+                physical.retains = physical.retains.saturating_sub(1);
+                self.free_if_unused(id, call.ts_ns);
+            }
+            Meaning::MapPhysical => {
+                let (id, physical) = self.physical_of(call)?;
+                physical.mappings += 1;
+                let (former, _) = self.mapped.insert(call.number(Role::Address)?, (id, call.end_ns()))?;
+                self.unmap(former, call.ts_ns);
+            }
+            Meaning::Unmap => {
+                let start = call.number(Role::Address)?;
+                let range = start..start.saturating_add(call.bytes()?);
+                let unmapped: Vec<_> = self.mapped.extract_if(range, |_, (_, since_ns)| *since_ns <= call.ts_ns).collect();
+                unmapped.into_iter().for_each(|(_, (id, _))| self.unmap(id, call.ts_ns));
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    pub fn destroy(&mut self, destroyed: Destroyed, ts_ns: u64) {
+        let doomed = |allocation: &Allocation| allocation.dies_with_context && destroyed.held(allocation.location);
+        self.by_address.release_all(ts_ns, doomed).into_iter().for_each(|freed| self.count(ts_ns, freed, -1));
+    }
+
+    /// The process has started another program.
+    pub fn free_all(&mut self, ts_ns: u64) {
+        let physical: Vec<_> = self.physical.drain().map(|(_, physical)| physical.allocation).collect();
+        let all = self.by_address.release_all(u64::MAX, |_| true).into_iter().chain(physical);
+        all.for_each(|freed| self.count(ts_ns, freed, -1));
+        (self.physical_ids, self.mapped) = Default::default();
+    }
+
+    fn allocate(&mut self, call: Interpreted, allocation: Allocation) {
+        let Some(address) = call.handle(Role::Address) else { return };
+        if let Some(former) = self.by_address.acquire(address, call.end_ns(), allocation) {
+            self.count(call.end_ns(), former, -1);
+        }
+        self.count(call.end_ns(), allocation, 1);
+    }
+
+    fn create_physical(&mut self, call: Interpreted, allocation: Allocation) {
+        let Some(handle) = call.number(Role::Physical) else { return };
+        self.physical_count += 1;
+        if let Some(former) = self.physical_ids.acquire(handle, call.end_ns(), self.physical_count) {
+            self.physical.entry(former).and_modify(|physical| physical.retains = 0);
+            self.free_if_unused(former, call.end_ns());
+        }
+        self.physical.insert(self.physical_count, Physical { allocation, retains: 1, mappings: 0 });
+        self.count(call.end_ns(), allocation, 1);
+    }
+
+    fn physical_of(&mut self, call: Interpreted) -> Option<(u64, &mut Physical)> {
+        let id = *self.physical_ids.at(call.number(Role::Physical)?, call.ts_ns)?;
+        Some((id, self.physical.get_mut(&id)?))
+    }
+
+    fn unmap(&mut self, id: u64, ts_ns: u64) {
+        self.physical.entry(id).and_modify(|physical| physical.mappings = physical.mappings.saturating_sub(1));
+        self.free_if_unused(id, ts_ns);
+    }
+
+    fn free_if_unused(&mut self, id: u64, ts_ns: u64) {
+        if self.physical.get(&id).is_some_and(|physical| physical.retains == 0 && physical.mappings == 0)
+            && let Some(freed) = self.physical.remove(&id)
+        {
+            self.count(ts_ns, freed.allocation, -1);
+        }
+    }
+
+    fn count(&mut self, ts_ns: u64, allocation: Allocation, sign: i64) {
+        for gauges in [&mut self.total, self.by_device.entry(allocation.location.device).or_default()] {
+            gauges.0[allocation.kind as usize].change(ts_ns, sign * allocation.bytes);
+        }
+    }
+}

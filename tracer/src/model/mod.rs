@@ -1,0 +1,126 @@
+//! What the calls did, rebuilt from events. It does no I/O, reads meanings rather than function
+//! names, and grows with live objects rather than with calls.
+
+mod captures;
+mod contexts;
+mod gauge;
+mod graphs;
+mod handles;
+mod history;
+mod kernels;
+pub mod links;
+pub mod memory;
+pub mod modules;
+mod process;
+
+pub use process::Process;
+
+use crate::api::{self, Meaning, Selection};
+use crate::event::{Change, End, Event, Image, Notice, Start};
+use foldhash::{HashMap, HashSet};
+use std::collections::BTreeMap;
+
+const MAX_NOTICES: usize = 100;
+/// Images that nothing refers to are dropped each time their number doubles, from this many on.
+const IMAGES_BEFORE_SWEEP: usize = 1 << 15;
+
+#[derive(Default)]
+pub struct Images {
+    by_id: HashMap<u64, Image>,
+    after_last_sweep: usize,
+}
+
+impl Images {
+    pub fn get(&self, id: u64) -> Option<&Image> {
+        self.by_id.get(&id)
+    }
+}
+
+#[derive(Default)]
+pub struct Model {
+    pub start: Option<Start>,
+    pub end: Option<End>,
+    /// The time of the latest call.
+    pub last_ns: u64,
+    /// By class.
+    pub lost: BTreeMap<String, u64>,
+    pub notices: Vec<Notice>,
+    pub images: Images,
+    /// In order of appearance.
+    processes: BTreeMap<u64, Process>,
+    /// By PID, the key of the latest process to have it.
+    keys: HashMap<u32, u64>,
+    appeared: u64,
+}
+
+impl Model {
+    pub fn apply(&mut self, event: &Event) {
+        match event {
+            Event::Start(start) => self.start = Some(start.clone()),
+            Event::Process(about) => self.change_process(about),
+            Event::Library(library) => self.process(library.pid).0.libraries.push(library.clone()),
+            Event::Image(image) => self.add_image(image),
+            Event::Call(call) => {
+                self.last_ns = self.last_ns.max(call.end_ns());
+                let (process, images) = self.process(call.pid);
+                process.apply(call.interpret(), images);
+            }
+            Event::Open(call) => drop(self.process(call.pid).0.open.insert(call.tid, call.clone())),
+            Event::Lost(lost) => {
+                let count = self.lost.entry(lost.class.clone()).or_default();
+                *count = count.saturating_add(lost.count);
+            }
+            Event::Notice(notice) if self.notices.len() < MAX_NOTICES => self.notices.push(notice.clone()),
+            Event::End(end) => self.end = Some(end.clone()),
+            Event::Notice(_) | Event::Unknown => {}
+        }
+    }
+
+    pub fn processes(&self) -> impl Iterator<Item = &Process> {
+        self.processes.values()
+    }
+
+    /// Whether `--calls` let through every call that is `needed`, of the APIs that `process` uses.
+    pub fn traced_all(&self, process: &Process, needed: impl Fn(Meaning) -> bool) -> bool {
+        let selection: Option<Selection> = self.start.as_ref().and_then(|start| start.options.calls.parse().ok());
+        let apis: HashSet<api::Api> = process.libraries.iter().map(|library| library.api).collect();
+        let mut functions = apis.iter().flat_map(|api| api.functions()).filter(|function| needed(function.meaning));
+        selection.is_none_or(|selection| functions.all(|function| selection.includes(function.name)))
+    }
+
+    fn process(&mut self, pid: u32) -> (&mut Process, &Images) {
+        let key = *self.keys.entry(pid).or_insert_with(|| {
+            self.appeared += 1;
+            self.appeared
+        });
+        (self.processes.entry(key).or_insert_with(|| Process { pid, ..Process::default() }), &self.images)
+    }
+
+    fn change_process(&mut self, about: &crate::event::Process) {
+        let has_traced_parent = about.parent.is_some_and(|parent| self.keys.contains_key(&parent));
+        if self.process(about.pid).0.has_exited() {
+            self.keys.remove(&about.pid);
+        }
+        let (process, _) = self.process(about.pid);
+        process.about = Some(about.clone());
+        match about.change {
+            Change::Start | Change::Attach => process.is_root = !has_traced_parent,
+            Change::Exec => process.exec(about.ts_ns),
+            // A build starts thousands of processes that have nothing to do with a GPU.
+            Change::Exit if !process.is_root && !process.uses_gpu() => {
+                self.keys.remove(&about.pid).map(|key| self.processes.remove(&key));
+            }
+            Change::Exit | Change::Fork => {}
+        }
+    }
+
+    fn add_image(&mut self, image: &Image) {
+        let images = &mut self.images;
+        if images.by_id.len() >= IMAGES_BEFORE_SWEEP.max(2 * images.after_last_sweep) {
+            let cited: HashSet<u64> = self.processes.values().flat_map(Process::images).collect();
+            images.by_id.retain(|id, _| cited.contains(id));
+            images.after_last_sweep = images.by_id.len();
+        }
+        images.by_id.insert(image.id, image.clone());
+    }
+}

@@ -1,0 +1,139 @@
+//! Modules and libraries, and the kernels that were looked up in them.
+
+use super::contexts::{Destroyed, Location};
+use super::handles::Handles;
+use super::history::History;
+use crate::api::{Meaning, Role};
+use crate::event::Interpreted;
+use foldhash::HashMap;
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::Serialize;
+use smol_str::SmolStr;
+
+/// Results with which a lookup says that the library's image itself is at fault: invalid image,
+/// no binary, invalid PTX, no JIT compiler, unsupported PTX, JIT disabled, invalid source.
+const LOAD_FAILURES: [i32; 7] = [200, 209, 218, 221, 222, 223, 300];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Loaded,
+    Failed,
+    Unloaded,
+}
+
+pub struct Module {
+    pub state: State,
+    /// The function that loaded it.
+    pub call: SmolStr,
+    /// Of the call in which it failed, or else of its load.
+    pub code: Option<i32>,
+    pub outcome: SmolStr,
+    pub load_ns: Option<u64>,
+    pub image: Option<u64>,
+    pub link: Option<u64>,
+    /// The symbols that were found in it, with their handles.
+    pub kernels: IndexMap<SmolStr, u64>,
+    location: Option<Location>,
+    /// Its own, and for a library those of its module in each context.
+    handles: Vec<u64>,
+}
+
+#[derive(Default)]
+pub struct Modules {
+    pub all: History<Module>,
+    ids: Handles<u64>,
+    by_function: HashMap<u64, u64>,
+}
+
+pub fn is_lazy_load_failure(call: Interpreted) -> bool {
+    matches!(call.meaning(), Meaning::LookUpKernel | Meaning::LookUpSymbol | Meaning::GetLibraryModule)
+        && call.code.is_some_and(|code| LOAD_FAILURES.contains(&code))
+}
+
+impl Modules {
+    pub fn id(&self, call: Interpreted) -> Option<u64> {
+        self.ids.get(call.handle(Role::Module)?).copied()
+    }
+
+    pub fn of_function(&self, call: Interpreted) -> Option<u64> {
+        self.by_function.get(&call.handle(Role::Function)?).copied()
+    }
+
+    /// A load that was cut off by the end of tracing is left out, since its fate is not known.
+    pub fn load(&mut self, call: Interpreted, location: Location, link: Option<u64>) -> Option<u64> {
+        let has_failed = call.failed() || call.ended == Some(crate::event::Ending::Died);
+        let handle = call.handle(Role::Module).filter(|_| call.succeeded());
+        let id = self.all.add(Module {
+            state: if has_failed { State::Failed } else { call.succeeded().then_some(State::Loaded)? },
+            call: call.name.clone(),
+            code: call.code,
+            outcome: call.outcome(),
+            load_ns: call.dur_ns,
+            image: call.image,
+            link,
+            kernels: IndexMap::new(),
+            location: (call.meaning() == Meaning::LoadModule).then_some(location),
+            handles: handle.into_iter().collect(),
+        });
+        match handle {
+            Some(handle) => self.ids.acquire(handle, call.end_ns(), id).into_iter().for_each(|former| self.unload(former)),
+            None => self.all.finish(id),
+        }
+        Some(id)
+    }
+
+    pub fn apply(&mut self, call: Interpreted) -> Option<()> {
+        let id = self.id(call)?;
+        let module = self.all.get_mut(id)?;
+        if is_lazy_load_failure(call) && module.kernels.is_empty() {
+            (module.state, module.code, module.outcome) = (State::Failed, call.code, call.outcome());
+        }
+        match call.meaning() {
+            _ if !call.succeeded() => {}
+            Meaning::LookUpKernel => {
+                let function = call.handle(Role::Function)?;
+                module.kernels.insert(call.text(Role::Name)?, function);
+                self.by_function.insert(function, id);
+            }
+            Meaning::GetLibraryModule => {
+                let alias = call.handle(Role::Value).filter(|alias| !module.handles.contains(alias))?;
+                module.handles.push(alias);
+                self.ids.acquire(alias, call.end_ns(), id);
+            }
+            Meaning::Unload => {
+                let id = self.ids.release(call.handle(Role::Module)?, call.ts_ns)?;
+                self.unload(id);
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    /// Unloads what `destroyed` held, or everything.
+    pub fn destroy(&mut self, destroyed: Option<Destroyed>, ts_ns: u64) {
+        let location = |id: &u64| self.all.get(*id).and_then(|module| module.location);
+        let doomed = |id: &u64| destroyed.is_none_or(|destroyed| location(id).is_some_and(|it| destroyed.held(it)));
+        let mut ids = self.ids.release_all(ts_ns, doomed);
+        ids.sort_unstable();
+        ids.dedup();
+        ids.into_iter().for_each(|id| self.unload(id));
+    }
+
+    fn unload(&mut self, id: u64) {
+        let Some(module) = self.all.get_mut(id) else { return };
+        if module.state == State::Loaded {
+            module.state = State::Unloaded;
+        }
+        for handle in module.handles.drain(..).filter(|handle| self.ids.get(*handle) == Some(&id)).collect::<Vec<_>>() {
+            self.ids.release(handle, u64::MAX);
+        }
+        for function in module.kernels.values() {
+            if self.by_function.get(function) == Some(&id) {
+                self.by_function.remove(function);
+            }
+        }
+        self.all.finish(id);
+    }
+}

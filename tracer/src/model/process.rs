@@ -1,0 +1,162 @@
+//! One process: sends each call to the parts of the model that it concerns.
+
+use super::Images;
+use super::captures::Captures;
+use super::contexts::Contexts;
+use super::graphs::{Contents, Graphs};
+use super::kernels::Kernels;
+use super::links::Links;
+use super::memory::Memory;
+use super::modules::Modules;
+use crate::api::Meaning;
+use crate::event::{self, Call, Change, Interpreted, Library};
+use foldhash::HashMap;
+use smol_str::SmolStr;
+use std::collections::BTreeMap;
+
+/// A few are shown; all are counted.
+const MAX_UNRETURNED: usize = 64;
+
+#[derive(Default)]
+pub struct CallTotals {
+    pub count: u64,
+    pub total_ns: u64,
+    pub max_ns: u64,
+    /// Calls for which no return was seen.
+    pub unreturned: u64,
+    /// By result. Answers such as "not ready" are not among them.
+    pub failures: BTreeMap<SmolStr, u64>,
+}
+
+#[derive(Default)]
+pub struct Process {
+    pub pid: u32,
+    /// The latest `process` event, if any was seen.
+    pub about: Option<event::Process>,
+    /// The user named it, rather than one of its ancestors.
+    pub is_root: bool,
+    pub libraries: Vec<Library>,
+    pub calls: HashMap<SmolStr, CallTotals>,
+    pub unreturned: Vec<Call>,
+    /// By thread.
+    pub open: BTreeMap<u32, Call>,
+    pub contexts: Contexts,
+    pub modules: Modules,
+    pub links: Links,
+    pub kernels: Kernels,
+    pub captures: Captures,
+    pub graphs: Graphs,
+    pub memory: Memory,
+}
+
+impl Process {
+    pub fn attached_late(&self) -> bool {
+        self.libraries.iter().any(|library| library.late)
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.about.as_ref().is_some_and(|about| about.change == Change::Exit)
+    }
+
+    pub fn uses_gpu(&self) -> bool {
+        !self.libraries.is_empty() || !self.calls.is_empty()
+    }
+
+    /// Totals carry over into the new program; what was live does not.
+    pub(super) fn exec(&mut self, ts_ns: u64) {
+        self.memory.free_all(ts_ns);
+        self.modules.destroy(None, u64::MAX);
+        self.links.forget_handles();
+        self.graphs.forget_handles();
+        (self.contexts, self.captures) = Default::default();
+        if self.calls.is_empty() {
+            self.libraries.clear();
+        }
+    }
+
+    pub(super) fn apply(&mut self, call: Interpreted, images: &Images) {
+        self.count(call);
+        let from_start = !self.attached_late();
+        match call.meaning() {
+            Meaning::Nothing => {}
+            meaning if meaning.is_launch() => self.launch(call),
+            meaning if meaning.is_load() => {
+                let link = self.links.source_of(call, images);
+                self.modules.load(call, self.contexts.location(call, from_start), link);
+            }
+            Meaning::Unload | Meaning::GetLibraryModule | Meaning::LookUpKernel | Meaning::LookUpSymbol => {
+                self.modules.apply(call);
+            }
+            Meaning::CreateLink | Meaning::AddLinkInput | Meaning::CompleteLink | Meaning::DestroyLink => {
+                self.links.apply(call);
+            }
+            Meaning::EndCapture => drop(self.graphs.end_capture(call, self.captures.end(call))),
+            _ if !call.succeeded() => {}
+            Meaning::LaunchGraph => self.replay(call),
+            // In a capture, an allocation only becomes a node.
+            meaning if meaning.is_memory() && self.captures.of(call).is_some() => {}
+            meaning if meaning.is_memory() => drop(self.memory.apply(call, self.contexts.location(call, from_start))),
+            _ => {
+                self.captures.apply(call);
+                self.graphs.apply(call, &mut self.kernels);
+                if let Some(destroyed) = self.contexts.apply(call, from_start) {
+                    self.memory.destroy(destroyed, call.ts_ns);
+                    self.modules.destroy(Some(destroyed), call.ts_ns);
+                }
+            }
+        }
+    }
+
+    fn count(&mut self, call: Interpreted) {
+        if self.open.get(&call.tid).is_some_and(|open| open.ts_ns <= call.ts_ns) {
+            self.open.remove(&call.tid);
+        }
+        let totals = self.calls.entry(call.name.clone()).or_default();
+        totals.count += 1;
+        totals.total_ns = totals.total_ns.saturating_add(call.dur_ns.unwrap_or(0));
+        totals.max_ns = totals.max_ns.max(call.dur_ns.unwrap_or(0));
+        if call.failed() && !call.is_answer() {
+            *totals.failures.entry(call.outcome()).or_default() += 1;
+        }
+        if call.dur_ns.is_none() {
+            totals.unreturned += 1;
+            if self.unreturned.len() < MAX_UNRETURNED {
+                self.unreturned.push(call.call.clone());
+            }
+        }
+    }
+
+    fn launch(&mut self, call: Interpreted) {
+        let id = self.kernels.id(call.launch.as_ref().and_then(|launch| launch.kernel.as_ref()));
+        let kernel = self.kernels.get_mut(id);
+        kernel.module = self.modules.of_function(call).or(kernel.module);
+        if !call.succeeded() {
+            kernel.failed_launches += u64::from(call.failed());
+        } else if let Some(capture) = self.captures.of(call) {
+            capture.contents.add(&Contents::one(id));
+        } else {
+            kernel.launches += 1;
+            kernel.total_ns = kernel.total_ns.saturating_add(call.dur_ns.unwrap_or(0));
+        }
+    }
+
+    fn replay(&mut self, call: Interpreted) {
+        let Some(executable) = self.graphs.executable(call) else { return };
+        if let Some(capture) = self.captures.of(call) {
+            return capture.contents.add(&executable.contents);
+        }
+        executable.replays += 1;
+        if !executable.contents.unsure {
+            for (id, count) in &executable.contents.kernels {
+                let kernel = self.kernels.get_mut(*id);
+                kernel.graph_launches = kernel.graph_launches.saturating_add(*count);
+            }
+        }
+    }
+
+    /// The images that this process's part of the model still refers to.
+    pub(super) fn images(&self) -> impl Iterator<Item = u64> {
+        let of_links = self.links.all.iter().flat_map(|(_, link)| link.inputs.iter().map(|it| it.image).chain([link.output]));
+        self.modules.all.iter().map(|(_, module)| module.image).chain(of_links).flatten()
+    }
+}

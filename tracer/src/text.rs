@@ -1,0 +1,100 @@
+//! Text for people: sizes, durations, kernel names, and making a target's strings harmless.
+
+use cpp_demangle::{DemangleOptions, Symbol};
+use std::fmt::{self, Write};
+
+/// A mangled name can expand exponentially.
+const MAX_DEMANGLED_BYTES: usize = 64 << 10;
+
+/// Whether a terminal would act on `c` instead of showing it.
+pub fn is_unsafe(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Shows untrusted text on one line, with whatever a terminal would act on escaped.
+pub struct Safe<'a>(pub &'a str);
+
+impl fmt::Display for Safe<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.chars().try_for_each(|c| if is_unsafe(c) { write!(f, "{}", c.escape_default()) } else { f.write_char(c) })
+    }
+}
+
+pub fn bytes(count: u64) -> String {
+    humansize::format_size(count, humansize::BINARY.decimal_places(1))
+}
+
+pub fn duration(ns: u64) -> String {
+    let duration = std::time::Duration::from_nanos(ns);
+    if ns < 1000 { format!("{duration:?}") } else { format!("{duration:.1?}") }
+}
+
+/// "1 call", "2 calls".
+pub fn counted(count: u64, noun: &str) -> String {
+    let ending = match count {
+        1 => "",
+        _ if noun.ends_with("ch") || noun.ends_with('s') => "es",
+        _ => "s",
+    };
+    format!("{count} {noun}{ending}")
+}
+
+/// At most `width` characters, with the middle left out if need be.
+pub fn shortened(text: &str, width: usize) -> String {
+    let excess = text.chars().count().saturating_sub(width);
+    if excess == 0 {
+        return text.to_owned();
+    }
+    let head = width * 2 / 3;
+    text.chars().take(head).chain(['…']).chain(text.chars().skip(head + excess + 1)).collect()
+}
+
+/// The full C++ name, or the symbol itself if it is not one.
+pub fn demangled(symbol: &str) -> String {
+    demangle(symbol, DemangleOptions::new())
+}
+
+/// The C++ name without its return type and parameters.
+pub fn demangled_name(symbol: &str) -> String {
+    demangle(symbol, DemangleOptions::new().no_params().no_return_type())
+}
+
+fn demangle(symbol: &str, options: DemangleOptions) -> String {
+    let mut name = Bounded(String::new());
+    let demangled = symbol.starts_with("_Z")
+        && Symbol::new(symbol).is_ok_and(|parsed| parsed.structured_demangle(&mut name, &options).is_ok());
+    if demangled { name.0 } else { symbol.to_owned() }
+}
+
+struct Bounded(String);
+
+impl Write for Bounded {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        self.0.push_str(text);
+        if self.0.len() > MAX_DEMANGLED_BYTES { Err(fmt::Error) } else { Ok(()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_line_breaks_and_direction_marks_are_shown() {
+        assert_eq!(Safe("a\x1b[2J\n\u{9b}\u{202e}é").to_string(), "a\\u{1b}[2J\\n\\u{9b}\\u{202e}é");
+    }
+
+    #[test]
+    fn only_cpp_symbols_are_demangled() {
+        assert_eq!(demangled("_Z4axpyPfi"), "axpy(float*, int)");
+        assert_eq!(demangled_name("_Z4fillIfEvPT_"), "fill<float>");
+        assert_eq!(demangled("f"), "f");
+        assert_eq!(demangled("_Z99"), "_Z99");
+    }
+
+    #[test]
+    fn shortening_keeps_both_ends() {
+        assert_eq!(shortened("abcdefghijkl", 9), "abcdef…kl");
+        assert_eq!(shortened("abc", 3), "abc");
+    }
+}

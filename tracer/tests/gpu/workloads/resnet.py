@@ -1,0 +1,33 @@
+"""Trains a ResNet for a few steps, and prints the kernels that torch.profiler saw as JSON.
+
+With --wait it warms up first, says "ready", and waits for a line, so that gputrace attaches late.
+"""
+
+import collections
+import json
+import sys
+
+import torch
+import torchvision
+from torch.profiler import ProfilerActivity, profile
+
+
+def train(steps: int) -> None:
+    model = torchvision.models.resnet18().cuda()
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    images, labels = torch.randn(16, 3, 224, 224, device="cuda"), torch.randint(1000, (16,), device="cuda")
+    for _ in range(steps):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        optimiser.step()
+    torch.cuda.synchronize()
+
+
+if "--wait" in sys.argv:
+    train(2)
+    print("ready", flush=True)
+    sys.stdin.readline()
+with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    train(5)
+on_gpu = (event.name for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+print(json.dumps(collections.Counter(name for name in on_gpu if not name.startswith(("Memcpy", "Memset")))))

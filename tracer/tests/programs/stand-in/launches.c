@@ -1,0 +1,156 @@
+/* Launches, streams, events and graphs. */
+#include "stand_in.h"
+
+struct Stream {
+    int destroyed, capture_error;
+};
+
+/* Capture is in global mode, so one at a time is enough. */
+static struct Stream *capturing;
+
+int break_captures(void) {
+    if (capturing)
+        capturing->capture_error = CAPTURE_INVALIDATED;
+    return capturing ? CAPTURE_UNSUPPORTED : SUCCESS;
+}
+
+static int on_stream(struct Stream *stream) {
+    CHECK(in_context());
+    return (size_t)stream <= 2 ? SUCCESS : stream->destroyed ? INVALID_HANDLE : stream->capture_error;
+}
+
+static int on_function(struct Function *function) {
+    CHECK(in_context());
+    return is_function(function) && (!function->context || function->context == current_context()) ? SUCCESS : INVALID_HANDLE;
+}
+
+static int launch(struct Function *function, const unsigned grid[3], const unsigned block[3], unsigned shared, Handle stream) {
+    CHECK(on_stream(stream));
+    CHECK(on_function(function));
+    unsigned long threads = (unsigned long)block[0] * block[1] * block[2];
+    if (!grid[0] || !grid[1] || !grid[2] || grid[0] > 2147483647 || grid[1] > 65535 || grid[2] > 65535)
+        return INVALID_VALUE;
+    if (!threads || threads > (unsigned)function->symbol->max_threads || block[2] > 64 || shared > (unsigned)function->max_dynamic_shared)
+        return INVALID_VALUE;
+    if (threads * function->symbol->registers > 65536)
+        return LAUNCH_OUT_OF_RESOURCES;
+    if (function->symbol->faults && !(capturing && stream == capturing))
+        current_context()->pending_error = ILLEGAL_ADDRESS;
+    return SUCCESS;
+}
+
+#define LAUNCH(name, ...)                                                                                              \
+    int name(Handle function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,            \
+             unsigned shared_bytes, Handle stream, __VA_ARGS__) {                                                      \
+        return launch(function, (unsigned[]){gx, gy, gz}, (unsigned[]){bx, by, bz}, shared_bytes, stream);             \
+    }
+
+LAUNCH(cuLaunchKernel, void **parameters, void **extra)
+LAUNCH(cuLaunchKernel_ptsz, void **parameters, void **extra)
+LAUNCH(cuLaunchCooperativeKernel, void **parameters)
+
+int cuLaunchKernelEx(const struct LaunchConfig *config, Handle function, void **parameters, void **extra) {
+    return launch(function, config->grid, config->block, config->shared_bytes, config->stream);
+}
+
+int cuLaunchGrid(Handle function, int width, int height) { return on_function(function); }
+int cuFuncSetBlockShape(Handle function, int x, int y, int z) { return on_function(function); }
+int cuFuncSetSharedSize(Handle function, unsigned bytes) { return on_function(function); }
+int cuFuncSetCacheConfig(Handle function, int config) { return on_function(function); }
+int cuParamSetSize(Handle function, unsigned bytes) { return on_function(function); }
+int cuParamSetv(Handle function, int offset, void *value, unsigned bytes) { return on_function(function); }
+int cuFuncGetAttribute(int *value, int attribute, Handle function) { return *value = 1024, on_function(function); }
+
+int cuFuncSetAttribute(Handle function, int attribute, int value) {
+    CHECK(on_function(function));
+    CHECK(value > 232448 ? INVALID_VALUE : SUCCESS);
+    if (attribute == 8)
+        ((struct Function *)function)->max_dynamic_shared = value;
+    return SUCCESS;
+}
+
+int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, Handle function, int block_size, size_t shared_bytes) {
+    return *blocks = 2048 / block_size, on_function(function);
+}
+
+int cuOccupancyMaxPotentialBlockSize(int *grid, int *block, Handle function, size_t (*shared_for)(int),
+                                     size_t shared_bytes, int limit) {
+    CHECK(on_function(function));
+    if (shared_for)
+        shared_for(limit);
+    *grid = 132 * 2048 / limit;
+    *block = limit;
+    return SUCCESS;
+}
+
+static int synchronise(void) {
+    CHECK(in_context());
+    return current_context()->sticky_error = current_context()->pending_error;
+}
+
+int cuCtxSynchronize(void) {
+    CHECK(in_context());
+    CHECK(break_captures());
+    return synchronise();
+}
+
+int cuStreamSynchronize(Handle stream) {
+    CHECK(on_stream(stream));
+    CHECK(stream == capturing ? break_captures() : SUCCESS);
+    return synchronise();
+}
+
+static int create(Handle *handle) {
+    CHECK(in_context());
+    *handle = calloc(1, sizeof(struct Stream));
+    return SUCCESS;
+}
+
+int cuStreamCreate(Handle *stream, unsigned flags) { return create(stream); }
+int cuStreamQuery(Handle stream) { return on_stream(stream); }
+int cuStreamWaitEvent(Handle stream, Handle event, unsigned flags) { return on_stream(stream); }
+int cuEventCreate(Handle *event, unsigned flags) { return create(event); }
+int cuEventDestroy_v2(Handle event) { return in_context(); }
+int cuEventRecord(Handle event, Handle stream) { return on_stream(stream); }
+int cuEventQuery(Handle event) { return in_context(); }
+int cuEventSynchronize(Handle event) { return synchronise(); }
+int cuEventElapsedTime(float *milliseconds, Handle start, Handle end) { return *milliseconds = 0.125f, in_context(); }
+
+int cuStreamDestroy_v2(Handle stream) {
+    CHECK(stream ? on_stream(stream) : INVALID_HANDLE);
+    ((struct Stream *)stream)->destroyed = 1;
+    return SUCCESS;
+}
+
+int cuStreamAddCallback(Handle stream, void (*callback)(Handle, int, void *), void *data, unsigned flags) {
+    CHECK(on_stream(stream));
+    callback(stream, SUCCESS, data);
+    return SUCCESS;
+}
+
+int cuStreamBeginCapture_v2(Handle stream, int mode) {
+    CHECK(stream ? on_stream(stream) : CAPTURE_UNSUPPORTED);
+    capturing = stream;
+    return SUCCESS;
+}
+
+int cuStreamEndCapture(Handle stream, Handle *graph) {
+    CHECK(stream && stream == capturing ? SUCCESS : ILLEGAL_STATE);
+    int error = capturing->capture_error;
+    capturing->capture_error = SUCCESS;
+    capturing = NULL;
+    *graph = NULL;
+    return error ? error : create(graph);
+}
+
+int cuGraphCreate(Handle *graph, unsigned flags) { return create(graph); }
+int cuGraphClone(Handle *clone, Handle graph) { return create(clone); }
+int cuGraphAddKernelNode_v2(Handle *node, Handle graph, const Handle *after, size_t count, const struct KernelNode *kernel) {
+    return is_function(kernel->function) ? create(node) : INVALID_HANDLE;
+}
+int cuGraphAddChildGraphNode(Handle *node, Handle graph, const Handle *after, size_t count, Handle child) { return create(node); }
+int cuGraphInstantiateWithFlags(Handle *executable, Handle graph, unsigned long long flags) {
+    return graph ? create(executable) : INVALID_VALUE;
+}
+int cuGraphExecKernelNodeSetParams_v2(Handle executable, Handle node, const struct KernelNode *kernel) { return in_context(); }
+int cuGraphLaunch(Handle executable, Handle stream) { return executable ? on_stream(stream) : INVALID_VALUE; }

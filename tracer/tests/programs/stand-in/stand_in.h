@@ -1,0 +1,70 @@
+/* A stand-in for libcuda: one H100 (sm_90) under driver 580 (CUDA 13.0).
+ *
+ * It answers as the real driver was measured to: tests/cases.txt holds the codes, and the same cases run on both.
+ * Kernels do not execute, and copies move no data. */
+#pragma once
+#define _GNU_SOURCE
+#include "../driver.h"
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { ARCHITECTURE = 90, NEWEST_PTX = 90, MAX_SYMBOLS = 64 };
+
+struct Context {
+    int alive, sticky_error, pending_error;
+};
+
+struct Symbol {
+    char *name;
+    enum { KERNEL, DEFINED, UNDEFINED } kind;
+    int registers, max_threads, faults;
+};
+
+struct Code {
+    struct Symbol symbols[MAX_SYMBOLS];
+    int count;
+};
+
+struct Function {
+    long magic;
+    /* At offset 8, as in the real one. */
+    const char *name;
+    struct Context *context;
+    struct Symbol *symbol;
+    int max_dynamic_shared;
+};
+
+/* The program's buffer for errors, and the option value that receives its length. */
+struct Log {
+    char *buffer;
+    size_t capacity;
+    void **length;
+};
+
+#define CHECK(expression)                                                                                              \
+    do {                                                                                                               \
+        int failure = expression;                                                                                      \
+        if (failure)                                                                                                   \
+            return failure;                                                                                            \
+    } while (0)
+#define LOCKED __attribute__((cleanup(unlock), unused)) int locked = lock()
+
+int lock(void);
+void unlock(int *locked);
+/* What every call checks, and what every call that works in a context checks. */
+int initialised(void);
+int in_context(void);
+struct Context *current_context(void);
+
+void free_memory_of(struct Context *context);
+int break_captures(void);
+int is_function(const struct Function *function);
+
+struct Log find_log(unsigned count, int *options, void **values);
+void write_log(struct Log log, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* `type` is one of the INPUT_ constants, or -1 to go by the bytes. */
+int read_image(const char *image, int type, struct Code *code, struct Log log);
+int read_file(const char *path, char **bytes);
+struct Symbol *find_symbol(struct Code *code, const char *name, int undefined);
+size_t write_cubin(const struct Code *code, void **cubin);

@@ -1,0 +1,33 @@
+//! Traces the sample program.
+
+use crate::{privilege, tools};
+use anyhow::Result;
+use std::path::PathBuf;
+use xshell::{Shell, cmd};
+
+const PROGRAMS: &str = "tracer/tests/programs";
+
+pub fn build_release(sh: &Shell) -> Result<PathBuf> {
+    cmd!(sh, "cargo build --release --locked").run()?;
+    Ok(tools::target_dir(sh).join("release/gputrace"))
+}
+
+pub fn run(sh: &Shell) -> Result<()> {
+    let gputrace = build_release(sh)?;
+    let folder = sh.create_dir(tools::target_dir(sh).join("demo"))?.canonicalize()?;
+    cmd!(sh, "sh {PROGRAMS}/build.sh {folder} demo").quiet().run()?;
+
+    // The program links to the name libcuda.so.1, so the search path picks the driver.
+    let demo = folder.join("demo");
+    let mut trace = sh.cmd(gputrace).args((!privilege::is_root()).then_some("--sudo"));
+    if cmd!(sh, "{demo} --probe").quiet().ignore_stderr().run().is_ok() {
+        println!("\nTracing the sample on this machine's NVIDIA driver.\n");
+    } else {
+        println!("\nNo working NVIDIA driver here: tracing the sample on the stand-in libcuda.\n");
+        trace = trace.env("LD_LIBRARY_PATH", folder.join("stand-in"));
+    }
+    let recording = folder.join("demo.jsonl");
+    trace.arg("--text").arg("-o").arg(&recording).arg("--").arg(demo).quiet().run()?;
+    println!("\nThe recording is {}; `gputrace report` reads it.", recording.display());
+    Ok(())
+}

@@ -1,0 +1,60 @@
+//! Project tasks, run as `cargo xtask TASK`.
+
+mod demo;
+mod ebpf;
+mod generate;
+mod privilege;
+mod test;
+mod tools;
+
+use anyhow::Result;
+use clap::Parser;
+use std::path::Path;
+use xshell::Shell;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Trace a sample program, on the real driver if there is one
+    Demo,
+    /// Set up what the tests need and run them, through sudo where probes need it
+    Test {
+        /// Run only the tests whose names contain this
+        filter: Option<String>,
+    },
+    /// Check gputrace against PyTorch, Triton, CuPy, JAX and nvcc on a real NVIDIA GPU
+    GpuTest {
+        /// Passed to tracer/tests/gpu/run.py
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Rebuild the committed eBPF objects
+    Ebpf(Freshness),
+    /// Regenerate the CUDA and HIP function tables
+    Table(Freshness),
+    /// Regenerate the JSON Schemas
+    Schema(Freshness),
+    /// Run rustfmt, clippy (also on the probes), ruff and mypy
+    Lint,
+}
+
+#[derive(clap::Args, Clone, Copy)]
+struct Freshness {
+    /// Change nothing, and fail if the committed files are stale
+    #[arg(long)]
+    check: bool,
+}
+
+fn main() -> Result<()> {
+    let sh = Shell::new()?;
+    sh.change_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."));
+    match Task::parse() {
+        Task::Demo => demo::run(&sh),
+        Task::Test { filter } => test::run(&sh, filter.as_deref()),
+        Task::GpuTest { arguments } => test::run_on_gpu(&sh, &arguments),
+        Task::Ebpf(freshness) => ebpf::build(&sh, freshness),
+        Task::Table(freshness) => generate::tables(&sh, freshness),
+        Task::Schema(freshness) => generate::schemas(&sh, freshness),
+        Task::Lint => test::lint(&sh),
+    }
+}

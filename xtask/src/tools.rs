@@ -1,0 +1,63 @@
+//! Fetches what the tasks need but the project does not contain, into a per-user cache.
+
+use crate::privilege;
+use anyhow::{Context, Result};
+use std::env;
+use std::path::{Path, PathBuf};
+use xshell::{Shell, cmd};
+
+pub fn cache_dir() -> Result<PathBuf> {
+    let base = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let base = base.or_else(|| Some(env::home_dir()?.join(".cache")));
+    Ok(base.context("neither XDG_CACHE_HOME nor HOME is set")?.join("gputrace-dev"))
+}
+
+pub fn target_dir(sh: &Shell) -> PathBuf {
+    sh.current_dir().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+/// The cache folder `name`, filled by `install` unless an earlier run completed that.
+pub fn cached(sh: &Shell, name: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let folder = cache_dir()?.join(name);
+    let done = folder.join(".complete");
+    if !done.exists() {
+        eprintln!("setting up {name}");
+        sh.remove_path(&folder)?;
+        install(&folder)?;
+        sh.write_file(done, "")?;
+    }
+    Ok(folder)
+}
+
+/// A prefix that holds these conda-forge packages.
+pub fn conda(sh: &Shell, packages: &[&str]) -> Result<PathBuf> {
+    cached(sh, &packages.join("+").replace('=', "-"), |prefix| {
+        cmd!(sh, "micromamba create -q -y --override-channels -c conda-forge -p {prefix} {packages...}")
+            .run()
+            .with_context(|| format!("{} comes from conda-forge, through micromamba", packages[0]))
+    })
+}
+
+/// Installs those of these Debian packages that are missing.
+pub fn debian(sh: &Shell, packages: &[&str]) -> Result<()> {
+    let installed = |package: &&str| {
+        let status = sh.cmd("dpkg-query").args(["-W", "-f", "${db:Status-Status}", package]);
+        status.quiet().ignore_stderr().read().is_ok_and(|status| status == "installed")
+    };
+    let missing: Vec<&str> = packages.iter().copied().filter(|package| !installed(package)).collect();
+    if !missing.is_empty() {
+        let apt = || privilege::as_root(sh, &[("DEBIAN_FRONTEND", "noninteractive".into())], "apt-get");
+        apt().args(["update", "-qq"]).run()?;
+        apt().args(["install", "-qq", "-y", "--no-install-recommends"]).args(&missing).run()?;
+    }
+    Ok(())
+}
+
+/// The `bin` folder of a virtual environment with these PyPI packages.
+pub fn python(sh: &Shell, packages: &[&str]) -> Result<PathBuf> {
+    let environment = cached(sh, &packages.join("+").replace("==", "-"), |folder| {
+        cmd!(sh, "python3 -m venv {folder}").run()?;
+        Ok(cmd!(sh, "{folder}/bin/pip install -q {packages...}").run()?)
+    })?;
+    Ok(environment.join("bin"))
+}

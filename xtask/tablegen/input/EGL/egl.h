@@ -1,0 +1,2 @@
+/* What cudaEGL.h needs from EGL. */
+typedef int EGLint;

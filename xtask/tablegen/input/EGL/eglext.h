@@ -1,0 +1,2 @@
+/* What cudaEGL.h needs from the EGL extensions. */
+typedef void *EGLImageKHR, *EGLStreamKHR, *EGLSyncKHR;

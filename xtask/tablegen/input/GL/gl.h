@@ -1,0 +1,2 @@
+/* What cudaGL.h needs from OpenGL. */
+typedef unsigned int GLuint, GLenum;
