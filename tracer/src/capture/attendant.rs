@@ -112,7 +112,7 @@ impl Desk {
             Notice::FORK => self.tree.fork(pid, detail, ts_ns),
             Notice::EXEC => self.tree.exec(pid, ts_ns, detail != 0),
             Notice::EXIT => self.tree.exit(pid, ts_ns, Some(detail)),
-            Notice::LIBRARIES => self.tree.scan(pid, Target(tid), ts_ns, &is_held),
+            Notice::LIBRARIES => self.tree.libraries_changed(pid, Target(tid), ts_ns, &is_held),
             Notice::CALL => {
                 if let Some(record) = Record::parse(record).filter(|_| is_held())
                     && let Some(probed) = self.registry.get(record.head.plan)

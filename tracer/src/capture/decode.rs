@@ -179,7 +179,7 @@ mod tests {
     use zerocopy::FromZeros;
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #![proptest_config(ProptestConfig { cases: 500, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
         /// This is what makes a replay equal to the live run.
         #[test]

@@ -125,9 +125,19 @@ impl Tree {
         }
     }
 
+    pub fn libraries_changed(&mut self, pid: u32, thread: Target, ts_ns: u64, is_held: &dyn Fn() -> bool) {
+        self.scan(pid, thread, ts_ns, is_held);
+        // What the process mapped cannot be learnt once it is gone.
+        let is_gone = || thread.mappings().is_err() || Target(pid).status().is_none_or(|status| status.has_ended());
+        if !is_held() && is_gone() && self.traced.get(&pid).is_some_and(|traced| traced.libraries.is_empty()) {
+            let message = "it loaded a library and ended while gputrace was not running, so calls may have been missed".into();
+            self.mailbox.post(ts_ns, Event::Notice(Notice { ts_ns: self.mailbox.relative(ts_ns), pid: Some(pid), message }));
+        }
+    }
+
     /// Probes what the process has mapped. Probes placed after `since_ns` are late, unless the
     /// thread that loaded the library `is_held`.
-    pub fn scan(&mut self, pid: u32, thread: Target, since_ns: u64, is_held: &dyn Fn() -> bool) {
+    fn scan(&mut self, pid: u32, thread: Target, since_ns: u64, is_held: &dyn Fn() -> bool) {
         let mut found = Vec::new();
         for mapping in thread.mappings().unwrap_or_default().iter().filter(|mapping| mapping.executable) {
             found.extend(self.probe(pid, thread, mapping, since_ns));

@@ -75,10 +75,11 @@ fn fits(code: &Code, gpu: Architecture) -> bool {
     let is_older = built_for.number <= gpu.number;
     let same_family = is_older && built_for.major() == gpu.major();
     match (code.kind, built_for.suffix) {
-        (CodeKind::Other, _) => false,
+        // Bitcode is for nvJitLink; the driver answers that it has no code.
+        (CodeKind::Other | CodeKind::Lto, _) => false,
         (_, Some('a')) => built_for.number == gpu.number,
         (CodeKind::Cubin, _) | (_, Some(_)) => same_family,
-        (CodeKind::Ptx | CodeKind::Lto, None) => is_older,
+        (CodeKind::Ptx, None) => is_older,
     }
 }
 

@@ -6,7 +6,10 @@ use super::handles::Handles;
 use crate::api::{Meaning, Role};
 use crate::event::Interpreted;
 use foldhash::HashMap;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+
+/// More than there can be frees in flight. Beyond it, their records must have been lost.
+const MAX_DISPLACED: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -47,6 +50,8 @@ pub struct Memory {
     /// `None` holds what was allocated on a device that is not known.
     pub by_device: BTreeMap<Option<u32>, Gauges>,
     by_address: Handles<Allocation>,
+    /// Allocations whose address was given out again, at that time, before their free arrived.
+    displaced: VecDeque<(u64, u64, Allocation)>,
     physical: HashMap<u64, Physical>,
     physical_ids: Handles<u64>,
     physical_count: u64,
@@ -65,10 +70,7 @@ impl Memory {
             Meaning::AllocateDevice => self.allocate(call, allocation(Kind::Device)?),
             Meaning::AllocateHost => self.allocate(call, allocation(Kind::Host)?),
             Meaning::AllocateManaged => self.allocate(call, allocation(Kind::Managed)?),
-            Meaning::Free => {
-                let freed = self.by_address.release(call.handle(Role::Address)?, call.ts_ns)?;
-                self.count(call.ts_ns, freed, -1);
-            }
+            Meaning::Free => self.free(call.handle(Role::Address)?, call.ts_ns)?,
             Meaning::CreatePhysical => {
                 let is_host = call.text(Role::Kind).is_some_and(|kind| kind.to_lowercase().contains("host"));
                 let device = call.number(Role::Device).map(|device| device as u32).filter(|_| !is_host);
@@ -116,8 +118,23 @@ impl Memory {
         let Some(address) = call.handle(Role::Address) else { return };
         if let Some(former) = self.by_address.acquire(address, call.end_ns(), allocation) {
             self.count(call.end_ns(), former, -1);
+            self.displaced.push_front((address, call.end_ns(), former));
+            self.displaced.truncate(MAX_DISPLACED);
         }
         self.count(call.end_ns(), allocation, 1);
+    }
+
+    fn free(&mut self, address: u64, entered_ns: u64) -> Option<()> {
+        if let Some(freed) = self.by_address.release(address, entered_ns) {
+            self.count(entered_ns, freed, -1);
+            return Some(());
+        }
+        // It was counted as freed when it was displaced; now the true time is known.
+        let index = self.displaced.iter().rposition(|(own, displaced_ns, _)| *own == address && *displaced_ns >= entered_ns)?;
+        let (_, displaced_ns, freed) = self.displaced.remove(index)?;
+        self.count(entered_ns, freed, -1);
+        self.count(displaced_ns, freed, 1);
+        Some(())
     }
 
     fn create_physical(&mut self, call: Interpreted, allocation: Allocation) {

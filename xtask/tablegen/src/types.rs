@@ -172,7 +172,12 @@ impl<'a> Types<'a> {
 
     fn structure(&mut self, name: &str, record: &'a Record, size: usize) -> Result<String> {
         let mut fields = Vec::new();
-        for ((field, c_type), offset) in record.fields.iter().zip(self.offsets(record)) {
+        for (declared, offset) in record.fields.iter().zip(self.offsets(record)) {
+            let (field, c_type) = match self.resolve(&declared.1) {
+                // A union of one member leaves room for more in a later release.
+                Resolved::Record(_, union) if union.is_union && union.fields.len() == 1 => &union.fields[0],
+                _ => declared,
+            };
             let lowercase = field.to_lowercase();
             if ["reserved", "pad", "_", "unused"].iter().any(|filler| lowercase.starts_with(filler)) {
                 continue;

@@ -85,8 +85,8 @@ static int read_ptx(const char *text, struct Code *code, struct Log log) {
     int major = 0, minor = 0, number = 0, depth = 0, architecture = target ? atoi(target + 11) : 0;
     sscanf(version, ".version %d.%d", &major, &minor);
     if (major * 10 + minor > NEWEST_PTX) {
-        write_log(log, "ptxas application ptx input, line 1; fatal   : Unsupported .version %d.%d; current version is '9.0'\n"
-                       "ptxas fatal   : Ptx assembly aborted due to errors", major, minor);
+        write_log(log, "ptxas application ptx input, line 1; fatal   : Unsupported .version %d.%d; current version is '9.0'",
+                  major, minor);
         return UNSUPPORTED_PTX_VERSION;
     }
     if (architecture > ARCHITECTURE) {
@@ -179,7 +179,7 @@ int read_image(const char *image, int type, struct Code *code, struct Log log) {
         return INVALID_VALUE;
     int actual = type_of(image);
     if (actual < 0 || (type >= 0 && type != actual))
-        return INVALID_IMAGE;
+        return type == INPUT_PTX && actual == INPUT_CUBIN ? NO_BINARY_FOR_GPU : INVALID_IMAGE;
     return actual == INPUT_PTX ? read_ptx(image, code, log) : actual == INPUT_CUBIN ? read_cubin(image, code) : read_fatbin(image, code, log);
 }
 

@@ -38,7 +38,7 @@ static int compile(const char *image, struct Code *code, struct Log log) {
 static int load(Handle *handle, const char *image, struct Log log, struct Context *context) {
     struct Code code = {0};
     int error = compile(image, &code, log);
-    if (error && (context || error == INVALID_IMAGE || error == INVALID_VALUE))
+    if (error && (context || error == INVALID_VALUE))
         return error;
     LOCKED;
     struct Module *module = free_modules ? free_modules : calloc(1, sizeof *module);
@@ -137,7 +137,8 @@ static int add_input(struct Link *link, int type, const char *bytes, const char 
         snprintf(link->input_names[link->code.count], sizeof link->input_names[0], "%s", name);
         link->code.symbols[link->code.count++] = *symbol;
     }
-    if (error)
+    /* Input that did not compile never reaches the linker. */
+    if (error && error != INVALID_PTX && error != UNSUPPORTED_PTX_VERSION)
         link->error = error;
     return error;
 }

@@ -1,0 +1,39 @@
+//! Tests through real probes. They need root: `cargo xtask test` arranges that.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod rig;
+
+use libtest_mimic::{Arguments, Completion, Trial};
+use rig::Outcome;
+
+/// Lists a module's tests, each a `fn() -> Outcome`.
+macro_rules! tests {
+    ($($name:ident),* $(,)?) => {
+        pub const TESTS: &[(&str, fn() -> Outcome)] = &[$((concat!(module_path!(), "::", stringify!($name)), $name)),*];
+    };
+}
+
+mod calls;
+mod cases;
+mod decoding;
+mod privileges;
+mod processes;
+mod session;
+
+fn main() {
+    let listed = [calls::TESTS, decoding::TESTS, privileges::TESTS, processes::TESTS, session::TESTS].concat();
+    let listed = listed.into_iter().map(|(name, test)| trial(name.trim_start_matches("live::").into(), test));
+    let cases = cases::all().into_iter().map(|case| trial(format!("cases::{}", case.name), move || case.run()));
+    let conclusion = libtest_mimic::run(&Arguments::from_args(), listed.chain(cases).collect());
+    rig::clean_up();
+    conclusion.exit();
+}
+
+fn trial(name: String, test: impl FnOnce() -> Outcome + Send + 'static) -> Trial {
+    Trial::ignorable_test(name, || match rig::need_root().and_then(|()| test()) {
+        Ok(()) => Ok(Completion::Completed),
+        Err(missing) if std::env::var("CI").is_ok_and(|ci| ci == "true") => Err(format!("CI may not skip a test: {}", missing.0).into()),
+        Err(missing) => Ok(Completion::ignored_with(format!("SKIPPED: {}", missing.0))),
+    })
+}

@@ -1,0 +1,89 @@
+//! Root, sudo, and what is refused before anything starts.
+
+use crate::common::{GPUTRACE, assert_has, gputrace, run};
+use crate::rig::*;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+tests![
+    without_privileges_nothing_starts,
+    a_missing_process_is_refused,
+    an_unwritable_output_is_refused,
+    under_sudo_the_command_and_the_files_are_the_users,
+    the_sudo_flag_keeps_the_environment,
+    doctor_fires_a_probe,
+];
+
+const NOBODY: u32 = 65534;
+
+/// A copy that another user can reach. `cp` makes it, as a file that this process had open for
+/// writing could not be run while a concurrent fork still held the descriptor.
+fn public_gputrace() -> &'static PathBuf {
+    static COPY: LazyLock<PathBuf> = LazyLock::new(|| {
+        run(Command::new("cp").arg(GPUTRACE).arg(built("gputrace"))).ok();
+        built("gputrace")
+    });
+    &COPY
+}
+
+fn unprivileged() -> Command {
+    let mut command = Command::new(public_gputrace());
+    command.uid(NOBODY).gid(NOBODY).current_dir("/");
+    command
+}
+
+fn without_privileges_nothing_starts() -> Outcome {
+    let folder = scratch();
+    run(unprivileged().arg("-o").arg(folder.join("trace")).args(["--", "touch"]).arg(folder.join("ran"))).refused(125, "sudo");
+    assert_eq!(std::fs::read_dir(folder).unwrap().count(), 0);
+    run(unprivileged().args(["-p", &Running::steps("ready").pid().to_string()])).refused(2, "tracing needs root");
+    Ok(())
+}
+
+fn a_missing_process_is_refused() -> Outcome {
+    run(gputrace().args(["-p", "4194304"])).refused(2, "there is no process 4194304; `gputrace ps`");
+    Ok(())
+}
+
+fn an_unwritable_output_is_refused() -> Outcome {
+    let marker = scratch().join("ran");
+    run(gputrace().args(["-o", "/no/such/folder/trace", "--", "touch"]).arg(&marker)).refused(125, "cannot write /no/such/folder/trace");
+    assert!(!marker.exists());
+    Ok(())
+}
+
+fn under_sudo_the_command_and_the_files_are_the_users() -> Outcome {
+    let script = format!("id -u; id -G; echo $USER; {}", steps("bare-init").join(" "));
+    let as_sudo_leaves_it = [("SUDO_UID", NOBODY.to_string()), ("SUDO_GID", NOBODY.to_string())];
+    let traced = trace_with(&["sh", "-c", &script], |it| it.current_dir("/").envs(as_sudo_leaves_it));
+    assert_eq!((traced.finished.stdout.as_str(), traced.call_names()), ("65534\n65534\nnobody\n0\n", vec!["cuInit"]));
+    assert_eq!(traced.recording.metadata().map(|file| (file.uid(), file.gid())).unwrap(), (NOBODY, NOBODY));
+    Ok(())
+}
+
+fn the_sudo_flag_keeps_the_environment() -> Outcome {
+    need_program("sudo")?;
+    need_program("setpriv")?;
+    // The rule exists only in a mount namespace of this test's own.
+    let script = "mount -t tmpfs -o mode=755 rules /etc/sudoers.d && echo \"nobody ALL=(root) NOPASSWD: $1\" >/etc/sudoers.d/test \
+        && exec setpriv --reuid 65534 --regid 65534 --clear-groups \"$@\"";
+    let recording = scratch().join("trace.jsonl");
+    let mut command = prepared(Command::new(need_program("unshare")?));
+    command.current_dir("/").env("KEPT", "yes").args(["--mount", "sh", "-c", script, "sh"]).arg(public_gputrace());
+    command.args(["--sudo", "-o"]).arg(&recording).args(["--", "sh", "-c", &format!("id -u; echo $KEPT; {}", built("demo").display())]);
+    let traced = Traced::read(run(&mut command).ok(), recording);
+    assert_eq!((traced.finished.stdout.as_str(), traced.calls("cuLaunchKernel").len()), ("65534\nyes\n", 3));
+    assert_eq!(traced.recording.metadata().unwrap().uid(), NOBODY);
+    Ok(())
+}
+
+fn doctor_fires_a_probe() -> Outcome {
+    assert_has(&run(gputrace().arg("doctor")).ok().stdout, "This machine can trace.");
+    let refused = run(unprivileged().arg("doctor"));
+    assert_eq!(refused.status, 2);
+    assert_has(&refused.stdout, "tracing needs root");
+    Ok(())
+}

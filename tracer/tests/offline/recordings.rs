@@ -1,0 +1,119 @@
+//! Reading recordings, above all those made on a real GPU.
+
+use crate::common::*;
+use gputrace::event::Reader;
+use gputrace::model::Model;
+use gputrace::output::report::Report;
+use proptest::prelude::*;
+use serde_json::{Value, json};
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+fn fixture(name: &str) -> PathBuf {
+    in_tests(&format!("fixtures/recordings/{name}"))
+}
+
+static FORMAT_1: LazyLock<String> = LazyLock::new(|| std::fs::read_to_string(fixture("format-1.jsonl")).unwrap());
+
+fn report_of(contents: impl AsRef<[u8]>) -> Finished {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, contents).unwrap();
+    run(gputrace().args(["report", "--json", "-"]).stdin(file.reopen().unwrap()))
+}
+
+#[test]
+fn format_1_opens_whole() {
+    let lines: Vec<Value> = json_lines(&FORMAT_1);
+    let read = Reader::new(FORMAT_1.as_bytes()).unwrap().map(|event| serde_json::to_value(event.unwrap()).unwrap());
+    for (line, event) in lines.iter().zip(read.collect::<Vec<_>>()) {
+        line.as_object().unwrap().iter().for_each(|(field, value)| assert_eq!(&event[field], value, "{field} of {line}"));
+    }
+    insta::assert_snapshot!(run(gputrace().args(["report", "--text"]).arg(fixture("format-1.jsonl"))).ok().stdout);
+}
+
+#[test]
+fn real_recordings_follow_the_schema() {
+    for entry in std::fs::read_dir(fixture("")).unwrap() {
+        let recording = entry.unwrap().path();
+        assert_follows_schema("event", &events(&recording));
+        assert_eq!(report(&recording)["complete"], true);
+    }
+}
+
+#[test]
+fn a_late_attach_to_resnet_names_every_launch() {
+    let process = &report(&fixture("resnet-attached.jsonl.zst"))["processes"][0];
+    let launches = column(&process["kernels"], "launches");
+    // What torch.profiler counted in the same run.
+    assert_eq!(launches.as_array().map(|all| (all.len(), all.iter().filter_map(Value::as_u64).sum())), Some((60, 1860u64)));
+    assert!(!column(&process["kernels"], "symbol").as_array().unwrap().contains(&Value::Null));
+    insta::assert_snapshot!(run(gputrace().arg("report").arg(fixture("resnet-attached.jsonl.zst"))).ok().stdout);
+}
+
+#[test]
+fn files_as_people_save_them_read_the_same() {
+    let clean = report_of(&*FORMAT_1).ok().stdout;
+    let sorted_keys: String = json_lines(&FORMAT_1).iter().map(|event| format!("{event}\n")).collect();
+    let with_news = FORMAT_1.replacen('\n', "\n{\"type\":\"hologram\",\"pid\":[]}\n", 1).replace("\"tid\":", "\"novel\":{},\"tid\":");
+    let variants = [
+        FORMAT_1.replace('\n', "\r\n"),
+        format!("\u{feff}{}", *FORMAT_1),
+        format!("\n{}\n", FORMAT_1.replace('\n', "  \n\n")),
+        FORMAT_1.trim_end().to_owned(),
+        sorted_keys,
+        with_news,
+    ];
+    for variant in variants {
+        assert_eq!(report_of(variant).ok().stdout, clean);
+    }
+    assert_eq!(report_of(zstd::encode_all(FORMAT_1.as_bytes(), 3).unwrap()).ok().stdout, clean);
+}
+
+#[test]
+fn several_recordings_make_one_report() {
+    let alone = report(&fixture("format-1.jsonl"))["processes"].clone();
+    let twice = json!([alone.as_array().unwrap().clone(), alone.as_array().unwrap().clone()].concat());
+    let given = run(gputrace().args(["report", "--json"]).args([fixture("format-1.jsonl"), fixture("format-1.jsonl")]));
+    assert_eq!(given.ok().json()["processes"], twice);
+    assert_eq!(report_of(FORMAT_1.repeat(2)).ok().json()["processes"], twice);
+}
+
+#[test]
+fn a_recording_cut_within_a_line_is_incomplete() {
+    assert_eq!(report_of(&FORMAT_1[..FORMAT_1.len() - 9]).ok().json()["complete"], false);
+}
+
+#[test]
+fn bad_input_is_refused_with_its_cause() {
+    report_of("").refused(2, "stdin: not a gputrace recording: it is empty");
+    report_of("name,count\n").refused(2, "its first line is no `start` event");
+    report_of(FORMAT_1.replace("\"format\":1", "\"format\":7")).refused(2, "recorded in format 7");
+    report_of(FORMAT_1.replacen('\n', "\n{\"type\":\"call\",\n", 1)).refused(2, "line 2 is damaged");
+    run(gputrace().args(["report", "/no/such/file"])).refused(2, "cannot read /no/such/file");
+    run(gputrace().args(["report", "/dev/zero"])).refused(2, "not a gputrace recording");
+    assert_has(&run(gputrace().args(["-p", "1", "--calls", "lunch"])).stderr, "\"lunch\" is no class");
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(300))]
+
+    #[test]
+    fn shuffled_and_altered_events_never_panic(
+        swaps in prop::collection::vec(any::<(prop::sample::Index, prop::sample::Index)>(), 0..20),
+        digits in prop::collection::vec((any::<prop::sample::Index>(), prop_oneof![Just("0"), Just("7"), Just("18446744073709551615")]), 0..20),
+    ) {
+        let mut lines: Vec<String> = FORMAT_1.lines().map(str::to_owned).collect();
+        let events = lines.len() - 1;
+        swaps.iter().for_each(|(a, b)| lines.swap(1 + a.index(events), 1 + b.index(events)));
+        for (index, number) in digits {
+            let line = &mut lines[1 + index.index(events)];
+            let starts: Vec<usize> = line.match_indices("\":").map(|(at, _)| at + 2).collect();
+            let start = *index.get(&starts);
+            let len = line[start..].bytes().take_while(u8::is_ascii_digit).count();
+            line.replace_range(start..start + len, if len > 0 { number } else { "" });
+        }
+        let mut model = Model::default();
+        Reader::new(std::io::Cursor::new(lines.join("\n"))).unwrap().flatten().for_each(|event| model.apply(&event));
+        prop_assert!(Report::of(&model).to_string().starts_with("gputrace: "));
+    }
+}
