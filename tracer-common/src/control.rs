@@ -16,6 +16,15 @@ pub mod follow {
     pub const NEXT_CHILD: u32 = 2;
 }
 
+/// Bits of the cookie of a probe on the dynamic loader.
+pub mod loader_site {
+    /// Just before its `mmap` system call. Other sites are on `_dl_debug_state`, and have in their
+    /// low half the distance from there to `_r_debug.r_state`, or zero.
+    pub const MMAP: u64 = 1 << 32;
+    /// The loader has no `MMAP` site, so this one must hold the thread.
+    pub const HOLDS: u64 = 1 << 33;
+}
+
 shared_struct! {
     /// A message that wakes the collector. It is also the key of the hold that it asks for.
     pub struct Notice {
@@ -34,10 +43,12 @@ impl Notice {
     pub const EXEC: u32 = 2;
     /// `detail` is the wait status.
     pub const EXIT: u32 = 3;
-    /// The thread is held in the dynamic loader, which has changed the set of libraries.
+    /// The dynamic loader has changed the set of libraries. `detail` is 1 if the thread is held.
     pub const LIBRARIES: u32 = 4;
     /// The thread is held at the entry or return of a call, whose record follows.
     pub const CALL: u32 = 5;
+    /// The thread is held in the dynamic loader, about to map the file whose descriptor is `detail`.
+    pub const MAPPING: u32 = 6;
 }
 
 shared_struct! {

@@ -4,6 +4,8 @@ pub const MAX_PLANS: u32 = 4096;
 pub const MAX_READS: usize = 9;
 /// The most that one read copies.
 pub const MAX_READ_BYTES: usize = 4096;
+/// With its NUL. It leaves room for the reads that follow.
+pub const MAX_TEXT_BYTES: usize = 3072;
 
 shared_struct! {
     /// Where a value lies in a record.

@@ -39,6 +39,13 @@ impl Registers<'_> {
         self.0.rip
     }
 
+    /// Before an `mmap` system call: the descriptor, if it maps the start of a file.
+    #[inline(always)]
+    pub fn file_to_map(&self) -> Option<u32> {
+        const MAP_ANONYMOUS: u64 = 0x20;
+        (self.0.r10 & MAP_ANONYMOUS == 0 && self.0.r9 == 0).then_some(self.0.r8 as u32)
+    }
+
     /// Whether a call that was entered at the stack pointer `outer` has yet to return.
     #[inline(always)]
     pub fn is_within(&self, outer: u64) -> bool {
@@ -69,6 +76,12 @@ impl Registers<'_> {
     #[inline(always)]
     pub fn instruction_pointer(&self) -> u64 {
         self.0.pc
+    }
+
+    /// The collector looks for that system call only in x86 code.
+    #[inline(always)]
+    pub fn file_to_map(&self) -> Option<u32> {
+        None
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use crate::sys::{cookie, kernel_tid, now_ns, user_word};
 use crate::task::Task;
 use aya_ebpf::macros::{raw_tracepoint, uprobe};
 use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
-use tracer_common::{CallHead, LOST_NOTICES, Notice, follow};
+use tracer_common::{CallHead, LOST_NOTICES, Notice, follow, loader_site};
 
 #[raw_tracepoint(tracepoint = "sched_process_fork")]
 pub fn sched_process_fork(context: RawTracePointContext) -> u32 {
@@ -28,10 +28,10 @@ pub fn sched_process_exit(_context: RawTracePointContext) -> u32 {
     0
 }
 
-/// On the loader's `_dl_debug_state`. The cookie is the distance to `_r_debug.r_state`, or zero.
+/// In the dynamic loader. The cookie is described at [`loader_site`].
 #[uprobe(sleepable)]
 pub fn loader_event(context: ProbeContext) -> u32 {
-    libraries_changed(&Registers::of(&context), cookie(&context));
+    loading(&Registers::of(&context), cookie(&context));
     0
 }
 
@@ -90,19 +90,28 @@ fn forget_thread(kernel_tid: u32, ending: u16) {
 }
 
 #[inline(always)]
-fn libraries_changed(registers: &Registers, state_distance: u64) -> Option<()> {
+fn loading(registers: &Registers, site: u64) -> Option<()> {
     let settings = SETTINGS.get(0).filter(|settings| settings.stopped == 0)?;
     let task = Task::current();
     let pid = task.pid(settings);
     followed(pid).filter(|how| *how == follow::TREE)?;
 
-    // The loader calls before and after each change. Only after it is the state zero.
-    let state_address = registers.instruction_pointer().wrapping_add(state_distance);
-    if state_distance != 0 && user_word(state_address).is_some_and(|state| state as u32 != 0) {
-        return None;
+    let (kind, detail) = if site & loader_site::MMAP != 0 {
+        (Notice::MAPPING, registers.file_to_map()?)
+    } else {
+        // The loader calls before and after each change. Only after it is the state zero.
+        let distance = site as i32;
+        let state_address = registers.instruction_pointer().wrapping_add_signed(distance.into());
+        if distance != 0 && user_word(state_address).is_some_and(|state| state as u32 != 0) {
+            return None;
+        }
+        (Notice::LIBRARIES, u32::from(site & loader_site::HOLDS != 0))
+    };
+    let notice = Notice { ts_ns: now_ns(), pid, tid: task.tid(settings), kind, detail };
+    if site & (loader_site::MMAP | loader_site::HOLDS) != 0 {
+        hold(&notice, size_of::<Notice>(), registers.stack_pointer());
+    } else {
+        notify(&notice, size_of::<Notice>());
     }
-    let tid = task.tid(settings);
-    let notice = Notice { ts_ns: now_ns(), pid, tid, kind: Notice::LIBRARIES, detail: 0 };
-    hold(&notice, size_of::<Notice>(), registers.stack_pointer());
     Some(())
 }

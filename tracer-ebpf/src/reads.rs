@@ -22,7 +22,7 @@ pub fn run(thread: &mut Thread, plan: &Plan, first: u16, end: u16) {
 
 #[inline(always)]
 pub fn filled_a_read(thread: &Thread) -> bool {
-    usize::from(thread.head.used) >= MAX_READ_BYTES
+    usize::from(thread.head.used) >= MAX_TEXT_BYTES
 }
 
 #[inline(never)]
@@ -44,7 +44,11 @@ fn append(thread: &mut Thread, read: &Read, span: usize) {
         return;
     }
     let room = &mut thread.data[start..start + MAX_READ_BYTES];
-    let len = if read.kind == Read::TEXT { text(room, address) } else { bytes(room, address, size) };
+    let len = if read.kind == Read::TEXT {
+        text(&mut room[..MAX_TEXT_BYTES], address)
+    } else {
+        bytes(room, address, size)
+    };
     if let Some(span) = thread.head.spans.get_mut(span) {
         *span = Span { start: start as u16, len: len as u16 };
         thread.head.used = (start + len).next_multiple_of(8) as u16;

@@ -8,7 +8,8 @@ const MAX_DEMANGLED_BYTES: usize = 64 << 10;
 
 /// Whether a terminal would act on `c` instead of showing it.
 pub fn is_unsafe(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Shows untrusted text on one line, with whatever a terminal would act on escaped.
@@ -16,7 +17,9 @@ pub struct Safe<'a>(pub &'a str);
 
 impl fmt::Display for Safe<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.chars().try_for_each(|c| if is_unsafe(c) { write!(f, "{}", c.escape_default()) } else { f.write_char(c) })
+        self.0.chars().try_for_each(|c| {
+            if is_unsafe(c) { write!(f, "{}", c.escape_default()) } else { f.write_char(c) }
+        })
     }
 }
 
@@ -62,7 +65,8 @@ pub fn demangled_name(symbol: &str) -> String {
 fn demangle(symbol: &str, options: DemangleOptions) -> String {
     let mut name = Bounded(String::new());
     let demangled = symbol.starts_with("_Z")
-        && Symbol::new(symbol).is_ok_and(|parsed| parsed.structured_demangle(&mut name, &options).is_ok());
+        && Symbol::new(symbol)
+            .is_ok_and(|parsed| parsed.structured_demangle(&mut name, &options).is_ok());
     if demangled { name.0 } else { symbol.to_owned() }
 }
 
@@ -81,7 +85,10 @@ mod tests {
 
     #[test]
     fn escapes_line_breaks_and_direction_marks_are_shown() {
-        assert_eq!(Safe("a\x1b[2J\n\u{9b}\u{202e}é").to_string(), "a\\u{1b}[2J\\n\\u{9b}\\u{202e}é");
+        assert_eq!(
+            Safe("a\x1b[2J\n\u{9b}\u{202e}é").to_string(),
+            "a\\u{1b}[2J\\n\\u{9b}\\u{202e}é"
+        );
     }
 
     #[test]

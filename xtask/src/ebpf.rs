@@ -54,10 +54,12 @@ struct Toolchain {
 
 impl Toolchain {
     fn set_up(sh: &Shell) -> Result<Self> {
-        let sysroot = if cmd!(sh, "rustc --version").read()?.starts_with(&format!("rustc {RUST} ")) {
+        let sysroot = if cmd!(sh, "rustc --version").read()?.starts_with(&format!("rustc {RUST} "))
+        {
             cmd!(sh, "rustc --print sysroot").read()?
         } else {
-            cmd!(sh, "rustup toolchain install {RUST} --profile minimal --component clippy").run()?;
+            cmd!(sh, "rustup toolchain install {RUST} --profile minimal --component clippy")
+                .run()?;
             cmd!(sh, "rustup run {RUST} rustc --print sysroot").read()?
         };
         let sysroot = PathBuf::from(sysroot);
@@ -69,7 +71,8 @@ impl Toolchain {
 
     fn cargo<'a>(&self, sh: &'a Shell, verb: &str, architecture: &str) -> Result<Cmd<'a>> {
         let Self { sysroot, linker, .. } = self;
-        let cargo_home = sh.var("CARGO_HOME").or_else(|_| sh.var("HOME").map(|home| home + "/.cargo"))?;
+        let cargo_home =
+            sh.var("CARGO_HOME").or_else(|_| sh.var("HOME").map(|home| home + "/.cargo"))?;
         let mut flags = vec![
             format!("--cfg=bpf_target_arch=\"{architecture}\""),
             "--check-cfg=cfg(bpf_target_arch,values(any()))".into(),
@@ -84,12 +87,13 @@ impl Toolchain {
             flags.push(format!("--remap-path-prefix={}=/crates", registry.display()));
         }
         let build_dir = build_dir(sh, architecture);
-        let cargo = cmd!(sh, "{sysroot}/bin/cargo {verb} --locked -p tracer-ebpf --features probes")
-            .args(["--profile", "ebpf", "--target", "bpfel-unknown-none", "-Zbuild-std=core"])
-            .env("CARGO_TARGET_DIR", build_dir)
-            .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-            .env("RUSTC", sysroot.join("bin/rustc"))
-            .env("RUSTC_BOOTSTRAP", "1");
+        let cargo =
+            cmd!(sh, "{sysroot}/bin/cargo {verb} --locked -p tracer-ebpf --features probes")
+                .args(["--profile", "ebpf", "--target", "bpfel-unknown-none", "-Zbuild-std=core"])
+                .env("CARGO_TARGET_DIR", build_dir)
+                .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+                .env("RUSTC", sysroot.join("bin/rustc"))
+                .env("RUSTC_BOOTSTRAP", "1");
         Ok(cargo)
     }
 }
@@ -113,7 +117,8 @@ fn install_linker(sh: &Shell, sysroot: &Path) -> Result<PathBuf> {
     let root = tools::cached(sh, &format!("bpf-linker-{LINKER}-rust-{RUST}"), |root| {
         let libraries = sysroot.join("lib");
         let is_llvm = |path: &PathBuf| path.to_string_lossy().contains("/libLLVM.so.");
-        let llvm = sh.read_dir(&libraries)?.into_iter().find(is_llvm).context("rustc has no LLVM")?;
+        let llvm =
+            sh.read_dir(&libraries)?.into_iter().find(is_llvm).context("rustc has no LLVM")?;
         std::os::unix::fs::symlink(llvm, sh.create_dir(root.join("lib"))?.join("libLLVM.so"))?;
         cmd!(sh, "cargo install bpf-linker@{LINKER} --locked --root {root}")
             .args(["--no-default-features", "--features", "llvm-22"])

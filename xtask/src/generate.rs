@@ -8,7 +8,13 @@ const CUDA_HEADERS: [&str; 2] = ["cuda-cudart-dev_linux-64=13.2.51", "cuda-profi
 /// conda-forge has no HIP headers. This crate holds AMD's, already translated by bindgen.
 const HIP_BINDINGS: (&str, &str, &str) = ("cubecl-hip-sys", "7.14.6085002", "bindings_60850.rs");
 
-pub fn publish(sh: &Shell, path: &str, fresh: &[u8], freshness: Freshness, task: &str) -> Result<()> {
+pub fn publish(
+    sh: &Shell,
+    path: &str,
+    fresh: &[u8],
+    freshness: Freshness,
+    task: &str,
+) -> Result<()> {
     if sh.read_binary_file(path).is_ok_and(|committed| committed == fresh) {
         println!("{path} is current");
         return Ok(());

@@ -9,7 +9,11 @@ pub fn is_root() -> bool {
 }
 
 /// Runs `program` with these variables, through sudo unless this is root already.
-pub fn as_root<'a>(sh: &'a Shell, variables: &[(&str, OsString)], program: impl AsRef<OsStr>) -> Cmd<'a> {
+pub fn as_root<'a>(
+    sh: &'a Shell,
+    variables: &[(&str, OsString)],
+    program: impl AsRef<OsStr>,
+) -> Cmd<'a> {
     let env = if is_root() { sh.cmd("env") } else { sh.cmd("sudo").arg("env") };
     let assignments = variables.iter().map(|(name, value)| {
         let mut assignment = OsString::from(format!("{name}="));

@@ -13,10 +13,15 @@ pub fn run(sh: &Shell, filter: Option<&str>) -> Result<()> {
     variables.extend(["CI", "PATH"].into_iter().filter_map(|name| Some((name, sh.var_os(name)?))));
 
     cmd!(sh, "cargo test --locked --lib --test offline -- {filter...}").run()?;
-    let built = cmd!(sh, "cargo test --locked --test live --no-run --message-format json-render-diagnostics");
+    let built = cmd!(
+        sh,
+        "cargo test --locked --test live --no-run --message-format json-render-diagnostics"
+    );
     let messages = built.read()?;
-    let mut executables = messages.split("\"executable\":\"").skip(1).filter_map(|rest| rest.split('"').next());
-    let live = executables.find(|path| path.contains("/deps/live-")).context("no live test was built")?;
+    let mut executables =
+        messages.split("\"executable\":\"").skip(1).filter_map(|rest| rest.split('"').next());
+    let live =
+        executables.find(|path| path.contains("/deps/live-")).context("no live test was built")?;
     let _inside = sh.push_dir("tracer");
     Ok(privilege::as_root(sh, &variables, live).args(filter).run()?)
 }

@@ -17,7 +17,11 @@ pub fn target_dir(sh: &Shell) -> PathBuf {
 }
 
 /// The cache folder `name`, filled by `install` unless an earlier run completed that.
-pub fn cached(sh: &Shell, name: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+pub fn cached(
+    sh: &Shell,
+    name: &str,
+    install: impl FnOnce(&Path) -> Result<()>,
+) -> Result<PathBuf> {
     let folder = cache_dir()?.join(name);
     let done = folder.join(".complete");
     if !done.exists() {
@@ -32,9 +36,12 @@ pub fn cached(sh: &Shell, name: &str, install: impl FnOnce(&Path) -> Result<()>)
 /// A prefix that holds these conda-forge packages.
 pub fn conda(sh: &Shell, packages: &[&str]) -> Result<PathBuf> {
     cached(sh, &packages.join("+").replace('=', "-"), |prefix| {
-        cmd!(sh, "micromamba create -q -y --override-channels -c conda-forge -p {prefix} {packages...}")
-            .run()
-            .with_context(|| format!("{} comes from conda-forge, through micromamba", packages[0]))
+        cmd!(
+            sh,
+            "micromamba create -q -y --override-channels -c conda-forge -p {prefix} {packages...}"
+        )
+        .run()
+        .with_context(|| format!("{} comes from conda-forge, through micromamba", packages[0]))
     })
 }
 
@@ -44,9 +51,11 @@ pub fn debian(sh: &Shell, packages: &[&str]) -> Result<()> {
         let status = sh.cmd("dpkg-query").args(["-W", "-f", "${db:Status-Status}", package]);
         status.quiet().ignore_stderr().read().is_ok_and(|status| status == "installed")
     };
-    let missing: Vec<&str> = packages.iter().copied().filter(|package| !installed(package)).collect();
+    let missing: Vec<&str> =
+        packages.iter().copied().filter(|package| !installed(package)).collect();
     if !missing.is_empty() {
-        let apt = || privilege::as_root(sh, &[("DEBIAN_FRONTEND", "noninteractive".into())], "apt-get");
+        let apt =
+            || privilege::as_root(sh, &[("DEBIAN_FRONTEND", "noninteractive".into())], "apt-get");
         apt().args(["update", "-qq"]).run()?;
         apt().args(["install", "-qq", "-y", "--no-install-recommends"]).args(&missing).run()?;
     }

@@ -85,7 +85,10 @@ impl Meaning {
     pub fn is_memory(self) -> bool {
         use Meaning::*;
         matches!(self, AllocateDevice | AllocateHost | AllocateManaged | Free)
-            || matches!(self, CreatePhysical | RetainPhysical | ReleasePhysical | MapPhysical | Unmap)
+            || matches!(
+                self,
+                CreatePhysical | RetainPhysical | ReleasePhysical | MapPhysical | Unmap
+            )
     }
 
     /// Whether a launch's name, shape or capture depends on earlier calls of this kind.

@@ -19,7 +19,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use std::sync::LazyLock;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Api {
     Cuda,
@@ -42,7 +44,8 @@ impl Api {
         };
         let is_capitalised = |rest: &str| rest.starts_with(|c: char| c.is_ascii_uppercase());
         let is_identifier = export.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-        is_identifier && prefixes.iter().any(|prefix| export.strip_prefix(prefix).is_some_and(is_capitalised))
+        is_identifier
+            && prefixes.iter().any(|prefix| export.strip_prefix(prefix).is_some_and(is_capitalised))
             || function(export).is_some()
     }
 
@@ -102,7 +105,9 @@ pub fn all_functions() -> impl Iterator<Item = &'static Function> {
 pub fn function(export: &str) -> Option<&'static Function> {
     static BY_NAME: LazyLock<HashMap<&str, &Function>> = LazyLock::new(|| {
         let mut by_name: HashMap<_, _> = all_functions().map(|row| (row.name, row)).collect();
-        for (mangled, plain) in generated::cuda::MANGLED_NAMES.iter().chain(generated::hip::MANGLED_NAMES) {
+        for (mangled, plain) in
+            generated::cuda::MANGLED_NAMES.iter().chain(generated::hip::MANGLED_NAMES)
+        {
             by_name.insert(mangled, by_name[plain]);
         }
         by_name
@@ -112,7 +117,8 @@ pub fn function(export: &str) -> Option<&'static Function> {
 
 /// The name without suffixes such as `_v2` and `_ptsz`.
 pub fn family(mut name: &str) -> &str {
-    let is_version = |suffix: &str| suffix.strip_prefix('v').is_some_and(|number| number.parse::<u8>().is_ok());
+    let is_version =
+        |suffix: &str| suffix.strip_prefix('v').is_some_and(|number| number.parse::<u8>().is_ok());
     while let Some((stem, suffix)) = name.rsplit_once('_')
         && (is_version(suffix) || matches!(suffix, "ptsz" | "ptds" | "spt"))
     {
@@ -130,7 +136,9 @@ mod tests {
         match ty {
             _ if path.is_empty() => true,
             Type::In(inner) | Type::Out(inner) => has_path(inner, path),
-            Type::Struct(layout) => layout.fields.iter().any(|it| it.0 == field && has_path(&it.2, rest)),
+            Type::Struct(layout) => {
+                layout.fields.iter().any(|it| it.0 == field && has_path(&it.2, rest))
+            }
             Type::Choice { cases, .. } => cases.iter().any(|(_, case)| has_path(case, path)),
             _ => false,
         }
@@ -141,7 +149,10 @@ mod tests {
         for function in all_functions() {
             for (_, path) in function.roles.iter().filter(|(_, path)| *path != "return") {
                 let (parameter, rest) = path.split_once('.').unwrap_or((path, ""));
-                let found = function.parameters.iter().any(|(name, ty)| *name == parameter && has_path(ty, rest));
+                let found = function
+                    .parameters
+                    .iter()
+                    .any(|(name, ty)| *name == parameter && has_path(ty, rest));
                 // The first version of the kernel node's parameters has no `kern`.
                 assert!(found || rest == "kern", "{}: {path}", function.name);
             }

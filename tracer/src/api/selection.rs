@@ -80,7 +80,8 @@ impl Term {
         let term = match word.to_lowercase().as_str() {
             "all" => Self::All,
             "default" => Self::Default,
-            class => Class::from_str(class, false).map_or_else(|_| Self::Glob(WildMatch::new(word)), Self::Class),
+            class => Class::from_str(class, false)
+                .map_or_else(|_| Self::Glob(WildMatch::new(word)), Self::Class),
         };
         // A name that the table lacks may be that of a newer driver's export.
         let stem = word.split(['*', '?']).next().unwrap_or_default();
@@ -116,7 +117,9 @@ mod tests {
     #[test]
     fn the_default_keeps_every_call_with_a_meaning() {
         let default = Selection::default();
-        for function in all_functions().filter(|it| !matches!(it.meaning, Meaning::Nothing | Meaning::Inquire | Meaning::RecallError)) {
+        for function in all_functions().filter(|it| {
+            !matches!(it.meaning, Meaning::Nothing | Meaning::Inquire | Meaning::RecallError)
+        }) {
             assert!(default.includes(function.name), "{}", function.name);
         }
         assert!(default.includes("cuFromTheFuture"));
@@ -127,7 +130,8 @@ mod tests {
     #[test]
     fn classes_globs_and_families_combine() {
         let selection: Selection = " Launch, cuLink*,cuMemAlloc,".parse().unwrap();
-        for export in ["cuLaunchKernel_ptsz", "hipLaunchKernel", "cuLinkComplete", "cuMemAlloc_v2"] {
+        for export in ["cuLaunchKernel_ptsz", "hipLaunchKernel", "cuLinkComplete", "cuMemAlloc_v2"]
+        {
             assert!(selection.includes(export), "{export}");
         }
         assert!(!selection.includes("cuMemAllocHost_v2"));

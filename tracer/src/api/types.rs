@@ -24,7 +24,11 @@ pub enum Type {
     Array(&'static Type, usize),
     Struct(&'static Layout),
     /// A union, whose member is chosen by the sibling `selector`.
-    Choice { selector: &'static str, size: usize, cases: &'static [(i32, Type)] },
+    Choice {
+        selector: &'static str,
+        size: usize,
+        cases: &'static [(i32, Type)],
+    },
     /// A pointer to a string.
     Text,
     /// A buffer that the call fills with a string.
@@ -44,7 +48,10 @@ impl Type {
             Self::Bool | Self::U8 => 1,
             Self::U16 => 2,
             Self::U32 | Self::I32 | Self::F32 | Self::Pointer32 | Self::Enum(_) => 4,
-            Self::Chars(size) | Self::Bytes(size) | Self::Opaque(size) | Self::Choice { size, .. } => *size,
+            Self::Chars(size)
+            | Self::Bytes(size)
+            | Self::Opaque(size)
+            | Self::Choice { size, .. } => *size,
             Self::Array(element, len) => element.size() * len,
             Self::Struct(layout) => layout.size,
             _ => 8,

@@ -1,183 +1,166 @@
-//! The thread that answers the probes' notices. Traced threads wait for it, so it does nothing
-//! that can block on gputrace's output.
+//! The thread that answers the probes' notices. Traced threads wait for it, so it does only quick
+//! things: never output, and never placing probes, which can itself wait for a held thread.
 
 use super::decode::Record;
 use super::evidence::Gatherer;
-use super::kernel::{self, Control, Programs};
+use super::follower::{Follower, Job};
+use super::holds::{Hold, Holds};
+use super::kernel::{Control, Programs, SettingsMap};
+use super::libraries::Role;
 use super::mailbox::Mailbox;
 use super::plan::Registry;
-use super::probes::{Probes, Scope};
-use super::target::{FileKey, Target};
-use super::tree::Tree;
-use super::{Request, Subject, libraries, now_ns};
-use anyhow::{Context, Result, ensure};
-use aya::maps::{HashMap, MapData, RingBuf};
+use super::target::{Target, reopen_regular};
+use super::{Request, now_ns};
+use anyhow::{Result, anyhow};
+use aya::maps::{MapData, RingBuf};
 use nix::poll::{PollFd, PollFlags, poll};
 use std::fs::File;
 use std::io::PipeReader;
 use std::os::fd::AsFd;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::sync::Arc;
-use tracer_common::{Notice, follow};
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{self, SyncSender};
+use std::thread::{self, JoinHandle};
+use tracer_common::Notice;
 use zerocopy::FromBytes;
 
 const TICK_MS: u16 = 250;
+const QUEUED_JOBS: usize = 1 << 14;
 
 pub struct Attendant {
     notices: RingBuf<MapData>,
-    settings: kernel::SettingsMap,
+    settings: SettingsMap,
     desk: Desk,
+    follower: JoinHandle<()>,
 }
 
 /// What answering a notice needs.
 struct Desk {
-    tree: Tree,
+    jobs: SyncSender<Job>,
     gatherer: Gatherer,
-    followed: HashMap<MapData, u32, u32>,
-    holds: HashMap<MapData, Notice, u32>,
+    holds: Holds,
     registry: Arc<Registry>,
     mailbox: Arc<Mailbox>,
 }
 
 impl Attendant {
-    /// When this returns, the subject is being traced.
-    pub fn new(request: &Request, programs: Programs, control: Control, registry: Arc<Registry>, mailbox: Arc<Mailbox>) -> Result<Self> {
-        let scope = match request.subject {
-            _ if kernel::return_probes_trip_seccomp(&kernel::release()) => Scope::Process,
-            Subject::Processes(_) if programs.entry.scopes_by_process() => Scope::Process,
-            _ => Scope::File,
-        };
+    /// Starts answering, and returns once the subject is being traced.
+    pub fn start(
+        request: &Request,
+        programs: Programs,
+        control: Control,
+        registry: Arc<Registry>,
+        mailbox: Arc<Mailbox>,
+        stop: PipeReader,
+    ) -> Result<JoinHandle<Result<()>>> {
         let Control { notices, plans, followed, holds, settings } = control;
-        let selection = request.calls.parse().map_err(anyhow::Error::msg)?;
-        let tree = Tree::new(Probes::new(programs, plans, registry.clone(), selection, scope), mailbox.clone());
-        let mut desk = Desk { tree, gatherer: Gatherer::default(), followed, holds, registry, mailbox };
-        match &request.subject {
-            Subject::Processes(pids) => desk.attach(pids)?,
-            Subject::NextChild { parent, program } => desk.expect_child(*parent, program)?,
-        }
-        Ok(Self { notices, settings, desk })
+        let mut follower =
+            Follower::new(request, programs, plans, followed, registry.clone(), mailbox.clone())?;
+        let ((jobs, queue), (report, begun)) = (mpsc::sync_channel(QUEUED_JOBS), mpsc::channel());
+        let subject = request.subject.clone();
+        let follower = thread::Builder::new().name("follower".into()).spawn(move || {
+            let _ = report.send(follower.begin(&subject));
+            follower.run(&queue);
+        })?;
+        let desk = Desk {
+            jobs,
+            gatherer: Gatherer::default(),
+            holds: Holds::new(holds),
+            registry,
+            mailbox,
+        };
+        let attendant = Self { notices, settings, desk, follower };
+        let attendant =
+            thread::Builder::new().name("attendant".into()).spawn(move || attendant.run(&stop))?;
+        begun.recv()?.map(|()| attendant)
     }
 
-    /// Answers notices until the other end of `stop` is closed, then takes the probes off.
-    pub fn run(mut self, stop: PipeReader) -> Result<()> {
+    /// Answers notices until the other end of `stop` is closed, then has the probes taken off.
+    fn run(mut self, stop: &PipeReader) -> Result<()> {
         let mut next_tick_ns = 0;
-        loop {
-            let mut watched = [PollFd::new(self.notices.as_fd(), PollFlags::POLLIN), PollFd::new(stop.as_fd(), PollFlags::POLLIN)];
+        while !self.follower.is_finished() {
+            let mut watched = [
+                PollFd::new(self.notices.as_fd(), PollFlags::POLLIN),
+                PollFd::new(stop.as_fd(), PollFlags::POLLIN),
+            ];
             let _ = poll(&mut watched, TICK_MS);
             if watched[1].any() == Some(true) {
                 break;
             }
-            self.settings.change(|settings| settings.heartbeat = settings.heartbeat.wrapping_add(1))?;
+            self.settings
+                .change(|settings| settings.heartbeat = settings.heartbeat.wrapping_add(1))?;
+            let woken_ns = now_ns();
             self.answer_all();
-            if now_ns() >= next_tick_ns {
-                next_tick_ns = now_ns() + u64::from(TICK_MS) * 1_000_000;
-                self.check_on_processes();
+            if woken_ns >= next_tick_ns {
+                next_tick_ns = woken_ns + u64::from(TICK_MS) * 1_000_000;
+                let _ = self.desk.jobs.try_send(Job::Tick { ts_ns: woken_ns });
             }
         }
         self.settings.change(|settings| settings.stopped = 1)?;
         self.answer_all();
-        self.desk.tree.probes.detach();
-        Ok(())
+        drop(self.desk.jobs);
+        self.follower.join().map_err(|_| anyhow!("following the processes failed"))
     }
 
     fn answer_all(&mut self) {
         while let Some(bytes) = self.notices.next() {
-            if let Ok((notice, record)) = Notice::ref_from_prefix(&bytes) {
-                self.desk.answer(notice, record);
+            if let Ok((notice, record)) = Notice::ref_from_prefix(&bytes)
+                && let Some(job) = self.desk.answer(*notice, record)
+                && self.desk.jobs.try_send(job).is_err()
+            {
+                self.desk.mailbox.dropped.fetch_add(1, Ordering::Relaxed);
             }
-        }
-    }
-
-    /// Catches what no notice told of: a library in a static program, or an exit whose notice was lost.
-    fn check_on_processes(&mut self) {
-        self.desk.tree.poll_unwatched(now_ns());
-        let mut ended = self.desk.tree.pids();
-        ended.retain(|pid| self.desk.followed.get(pid, 0).is_err() || !Path::new(&Target(*pid).path("")).exists());
-        // A notice is sent before the process is gone, so any that is coming has arrived.
-        ended.retain(|pid| Target(*pid).status().is_none_or(|status| status.has_ended()));
-        self.answer_all();
-        for pid in ended {
-            let _ = self.desk.followed.remove(&pid);
-            self.desk.tree.exit(pid, now_ns(), None);
         }
     }
 }
 
 impl Desk {
-    fn answer(&mut self, notice: &Notice, record: &[u8]) {
-        let Notice { ts_ns, pid, tid, kind, detail } = *notice;
-        let is_held = || self.holds.get(notice, 0).is_ok();
+    /// Reads what will not last, and leaves the rest to the follower.
+    fn answer(&mut self, notice: Notice, record: &[u8]) -> Option<Job> {
+        let Notice { ts_ns, pid, tid, kind, detail } = notice;
+        if matches!(kind, Notice::EXEC | Notice::EXIT) {
+            self.gatherer.forget(pid);
+        }
         match kind {
-            Notice::FORK => self.tree.fork(pid, detail, ts_ns),
-            Notice::EXEC => self.tree.exec(pid, ts_ns, detail != 0),
-            Notice::EXIT => self.tree.exit(pid, ts_ns, Some(detail)),
-            Notice::LIBRARIES => self.tree.libraries_changed(pid, Target(tid), ts_ns, &is_held),
+            Notice::FORK => {
+                Some(Job::Fork { ts_ns, pid, ns_pid: Target(pid).ns_pid(), parent: detail })
+            }
+            Notice::EXEC => Some(Job::Exec {
+                ts_ns,
+                pid,
+                identity: Target(pid).identity(),
+                by_other_thread: detail != 0,
+            }),
+            Notice::EXIT => Some(Job::Exit { ts_ns, pid, wait_status: detail }),
+            Notice::LIBRARIES => {
+                Some(Job::Scan { hold: self.holds.of(notice), should_hold: detail != 0 })
+            }
+            Notice::MAPPING => {
+                let (hold, library) = (self.holds.of(notice), gpu_library(Target(tid), detail));
+                if hold.lasts() {
+                    library.map(|library| Job::Prepare { hold, library })
+                } else {
+                    Some(Job::Missed { ts_ns, pid })
+                }
+            }
             Notice::CALL => {
-                if let Some(record) = Record::parse(record).filter(|_| is_held())
-                    && let Some(probed) = self.registry.get(record.head.plan)
-                {
-                    let evidence = self.gatherer.gather(probed, record);
-                    // If the thread went on meanwhile, what was read may be anything.
-                    if is_held() {
-                        self.mailbox.leave_evidence(tid, record.head.serial, evidence);
-                    }
-                }
+                self.take_evidence(&self.holds.of(notice), Record::parse(record)?).and(None)
             }
-            _ => {}
-        }
-        match kind {
-            Notice::LIBRARIES | Notice::CALL => drop(self.holds.remove(notice)),
-            _ => self.gatherer.forget(pid),
+            _ => None,
         }
     }
 
-    fn attach(&mut self, pids: &[u32]) -> Result<()> {
-        let mut pending = pids.iter().map(|pid| traceable(*pid)).collect::<Result<Vec<_>>>()?;
-        // Children forked from now on are announced, so this ends once the earlier ones are found.
-        while !pending.is_empty() {
-            for pid in pending.drain(..) {
-                if !self.tree.contains(pid) {
-                    self.followed.insert(pid, follow::TREE, 0).context("too many processes")?;
-                    self.tree.attach(pid);
-                }
-            }
-            let is_unseen_child = |target: &Target| {
-                let has_traced_parent = |status: super::target::Status| {
-                    !status.has_ended() && status.number("PPid").is_some_and(|parent| self.tree.contains(parent))
-                };
-                target.0 != Target::own().0 && self.followed.get(&target.0, 0).is_err() && !self.tree.contains(target.0)
-                    && target.status().is_some_and(has_traced_parent)
-            };
-            pending.extend(Target::all().filter(is_unseen_child).map(|target| target.0));
-        }
-        Ok(())
-    }
-
-    /// Probes the loaders that the command may use, so that it is held before its first library runs.
-    fn expect_child(&mut self, parent: u32, program: &Path) -> Result<()> {
-        let programs = [program, Path::new("/bin/sh")].into_iter().filter_map(|path| File::open(path).ok());
-        let mut loaders: Vec<String> = programs.filter_map(|file| libraries::interpreter(&file)).collect();
-        loaders.retain(|_| self.tree.probes.scope == Scope::File);
-        for path in loaders {
-            let Ok(file) = File::open(&path) else { continue };
-            let metadata = file.metadata()?;
-            let device = format!("{:02x}:{:02x}", libc::major(metadata.dev()), libc::minor(metadata.dev()));
-            let key = FileKey { device, inode: metadata.ino(), path };
-            if let Ok(Some(_)) = self.tree.probes.examine(&key, file) {
-                self.tree.probes.cover(parent, &key).with_context(|| format!("cannot place a probe on {}", key.path))?;
-            }
-        }
-        Ok(self.followed.insert(parent, follow::NEXT_CHILD, 0)?)
+    fn take_evidence(&mut self, hold: &Hold, record: Record) -> Option<()> {
+        let probed = self.registry.get(record.head.plan).filter(|_| hold.lasts())?;
+        let evidence = self.gatherer.gather(probed, record);
+        hold.lasts()
+            .then(|| self.mailbox.leave_evidence(record.head.tid, record.head.serial, evidence))
     }
 }
 
-/// The id of the process that has the thread `id`, or why it cannot be traced.
-pub fn traceable(id: u32) -> Result<u32> {
-    let status = Target(id).status().with_context(|| format!("there is no process {id}; `gputrace ps` lists those that use a GPU"))?;
-    let pid = status.number("Tgid").unwrap_or(id);
-    ensure!(!status.has_ended(), "process {pid} has already exited");
-    ensure!(status.number("Kthread") != Some(1), "{pid} is a kernel thread, not a program");
-    ensure!(pid != Target::own().0, "gputrace cannot trace itself");
-    Ok(pid)
+fn gpu_library(thread: Target, descriptor: u32) -> Option<(Role, String, File)> {
+    let entry = format!("fd/{descriptor}");
+    let path = std::fs::read_link(thread.path(&entry)).ok()?.to_string_lossy().into_owned();
+    let file = reopen_regular(&thread.locate(&entry).ok()?).ok()?;
+    Role::of_file(&path, &file).filter(|role| *role != Role::Loader).map(|role| (role, path, file))
 }

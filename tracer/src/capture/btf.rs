@@ -11,10 +11,13 @@ const STRUCT: u32 = 4;
 const MEMBER_BYTES: usize = 12;
 
 pub fn kernel_layout() -> Result<KernelLayout> {
-    let bytes = std::fs::read(VMLINUX)
-        .with_context(|| format!("cannot read {VMLINUX}: mount /sys, or boot a kernel with CONFIG_DEBUG_INFO_BTF"))?;
+    let bytes = std::fs::read(VMLINUX).with_context(|| {
+        format!("cannot read {VMLINUX}: mount /sys, or boot a kernel with CONFIG_DEBUG_INFO_BTF")
+    })?;
     let btf = Btf::parse(&bytes).with_context(|| format!("cannot parse {VMLINUX}"))?;
-    let offset = |name, field| btf.offset(name, field).with_context(|| format!("this kernel has no {name}.{field}"));
+    let offset = |name, field| {
+        btf.offset(name, field).with_context(|| format!("this kernel has no {name}.{field}"))
+    };
     Ok(KernelLayout {
         task_group_leader: offset("task_struct", "group_leader")?,
         task_thread_pid: offset("task_struct", "thread_pid")?,
@@ -45,7 +48,9 @@ fn kind(record: &[u8]) -> Option<u32> {
 impl<'a> Btf<'a> {
     fn parse(bytes: &'a [u8]) -> Option<Self> {
         let body = bytes.get(word(bytes, 1)? as usize..)?;
-        let section = |index| body.get(word(bytes, index)? as usize..)?.get(..word(bytes, index + 1)? as usize);
+        let section = |index| {
+            body.get(word(bytes, index)? as usize..)?.get(..word(bytes, index + 1)? as usize)
+        };
         let (mut rest, strings) = (section(2)?, section(4)?);
         let mut types = Vec::new();
         while !rest.is_empty() {
@@ -67,11 +72,15 @@ impl<'a> Btf<'a> {
 
     fn is_named(&self, record: &[u8], name: &str) -> bool {
         let own = word(record, 0).and_then(|offset| self.strings.get(offset as usize..));
-        own.and_then(|own| own.strip_prefix(name.as_bytes())).is_some_and(|rest| rest.first() == Some(&0))
+        own.and_then(|own| own.strip_prefix(name.as_bytes()))
+            .is_some_and(|rest| rest.first() == Some(&0))
     }
 
     fn offset(&self, name: &str, field: &str) -> Option<u32> {
-        let record = self.types.iter().find(|record| kind(record) == Some(STRUCT) && self.is_named(record, name))?;
+        let record = self
+            .types
+            .iter()
+            .find(|record| kind(record) == Some(STRUCT) && self.is_named(record, name))?;
         self.offset_in(record, field)
     }
 
@@ -82,7 +91,8 @@ impl<'a> Btf<'a> {
                 return self.is_named(member, field).then_some(offset);
             }
             let anonymous = self.types.get((word(member, 1)? as usize).checked_sub(1)?)?;
-            matches!(kind(anonymous)?, 4 | 5).then(|| Some(offset + self.offset_in(anonymous, field)?))?
+            matches!(kind(anonymous)?, 4 | 5)
+                .then(|| Some(offset + self.offset_in(anonymous, field)?))?
         })
     }
 }

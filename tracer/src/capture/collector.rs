@@ -48,9 +48,23 @@ struct Stream {
 impl Collector {
     pub fn new(maps: Output, registry: Arc<Registry>, mailbox: Arc<Mailbox>) -> Self {
         let epoch_ns = mailbox.epoch_ns;
-        let stream = Stream { registry, mailbox, kernels: HashMap::default(), exited: Vec::new(), images: Images::default(), calls: 0 };
+        let stream = Stream {
+            registry,
+            mailbox,
+            kernels: HashMap::default(),
+            exited: Vec::new(),
+            images: Images::default(),
+            calls: 0,
+        };
         let reported_open = HashSet::default();
-        Self { maps, stream, lost: [0; LOSS_COUNTERS], losses_checked_ns: epoch_ns, open_checked_ns: epoch_ns, reported_open }
+        Self {
+            maps,
+            stream,
+            lost: [0; LOSS_COUNTERS],
+            losses_checked_ns: epoch_ns,
+            open_checked_ns: epoch_ns,
+            reported_open,
+        }
     }
 
     pub fn wait(&self, timeout: Duration) {
@@ -101,11 +115,13 @@ impl Collector {
     }
 
     fn report_open_calls(&mut self, emit: Emit) {
-        let is_old = |thread: &Thread| now_ns().saturating_sub(thread.head.entered_ns) >= OPEN_AFTER_NS;
+        let is_old =
+            |thread: &Thread| now_ns().saturating_sub(thread.head.entered_ns) >= OPEN_AFTER_NS;
         let call_of = |thread: &Thread| (thread.head.tid, thread.head.serial);
         let old: Vec<Thread> = self.open_calls().into_iter().filter(is_old).collect();
         let earlier = std::mem::replace(&mut self.reported_open, old.iter().map(call_of).collect());
-        let mut fresh: Vec<&Thread> = old.iter().filter(|thread| !earlier.contains(&call_of(thread))).collect();
+        let mut fresh: Vec<&Thread> =
+            old.iter().filter(|thread| !earlier.contains(&call_of(thread))).collect();
         if !fresh.is_empty() {
             // A thread's state is copied without a lock. If the call is still open, it was copied whole.
             let still_open: HashSet<_> = self.open_calls().iter().map(call_of).collect();
@@ -125,7 +141,9 @@ impl Collector {
         now[LOST_NOTICES] += mailbox.dropped.load(Ordering::Relaxed);
         let from_ns = mailbox.relative(std::mem::replace(&mut self.losses_checked_ns, now_ns()));
         let ts_ns = mailbox.relative(self.losses_checked_ns);
-        for (index, (before, now)) in self.lost.iter().zip(now).enumerate().filter(|(_, (before, now))| now > before) {
+        for (index, (before, now)) in
+            self.lost.iter().zip(now).enumerate().filter(|(_, (before, now))| now > before)
+        {
             let class = Class::value_variants().get(index);
             if class == Some(&Class::Module) || index == LOST_UNSHOWN {
                 self.stream.kernels.values_mut().for_each(Kernels::forget_lookups);
@@ -151,14 +169,19 @@ impl Stream {
         let registry = self.registry.clone();
         let Some(probed) = registry.get(head.plan) else { return };
         let may_hold = probed.plan.flags & !Plan::BULK != 0;
-        let evidence = if may_hold { self.mailbox.take_evidence(head.tid, head.serial) } else { Evidence::default() };
+        let evidence = if may_hold {
+            self.mailbox.take_evidence(head.tid, head.serial)
+        } else {
+            Evidence::default()
+        };
         let mut call = self.decode(probed, Record { long_texts: &evidence.long_texts, ..record });
         if !probed.shown {
             return;
         }
         call.ended = call.ended.or(ending);
         let seen = Interpreted { call: &call, function: probed.function };
-        let has_image = seen.meaning().is_load() || matches!(seen.meaning(), Meaning::AddLinkInput | Meaning::CompleteLink);
+        let has_image = seen.meaning().is_load()
+            || matches!(seen.meaning(), Meaning::AddLinkInput | Meaning::CompleteLink);
         if has_image && (seen.handle(Role::Image).is_some() || seen.has(Role::Path)) {
             call.image = Some(self.images.admit(&call, evidence.image, emit));
         }

@@ -4,7 +4,7 @@ use super::plan::{Probed, Siblings, after};
 use crate::api::{Returns, Type};
 use crate::event::{Address, Call, Ending, Fields, Value};
 use smol_str::SmolStr;
-use tracer_common::{CallHead, MAX_READ_BYTES, Place};
+use tracer_common::{CallHead, MAX_TEXT_BYTES, Place};
 use zerocopy::FromBytes;
 
 /// Ends a string or a list of which only the start was read.
@@ -26,7 +26,8 @@ impl<'a> Record<'a> {
 
     pub fn span(self, index: u16) -> &'a [u8] {
         let span = self.head.spans.get(usize::from(index));
-        span.and_then(|span| self.data.get(span.start.into()..)?.get(..span.len.into())).unwrap_or_default()
+        span.and_then(|span| self.data.get(span.start.into()..)?.get(..span.len.into()))
+            .unwrap_or_default()
     }
 
     fn bytes(self, place: Place, len: usize) -> Option<&'a [u8]> {
@@ -34,7 +35,12 @@ impl<'a> Record<'a> {
     }
 
     pub fn number(self, place: Place, len: usize) -> Option<u64> {
-        Some(self.bytes(place, len)?.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte)))
+        Some(
+            self.bytes(place, len)?
+                .iter()
+                .rev()
+                .fold(0, |number, byte| number << 8 | u64::from(*byte)),
+        )
     }
 
     /// The string in a span, and whether that is all of it.
@@ -43,7 +49,7 @@ impl<'a> Record<'a> {
             return Some((whole, true));
         }
         let (_nul, text) = self.span(span).split_last()?;
-        Some((text, text.len() < MAX_READ_BYTES - 1))
+        Some((text, text.len() < MAX_TEXT_BYTES - 1))
     }
 }
 
@@ -51,8 +57,12 @@ pub fn call(probed: &Probed, record: Record, epoch_ns: u64) -> Call {
     let head = record.head;
     let returned = head.ending == CallHead::RETURNED;
     let (code, result, value) = match probed.returns {
-        Returns::Code(names) if returned => (Some(head.result as i32), names.name(head.result as i32), None),
-        Returns::Value(ty) if returned => (None, None, Some(scalar(ty, head.result)).filter(|it| *it != Value::Unknown)),
+        Returns::Code(names) if returned => {
+            (Some(head.result as i32), names.name(head.result as i32), None)
+        }
+        Returns::Value(ty) if returned => {
+            (None, None, Some(scalar(ty, head.result)).filter(|it| *it != Value::Unknown))
+        }
         _ => (None, None, None),
     };
     let decoder = Decoder { probed, record, succeeded: returned && code.unwrap_or(0) == 0 };
@@ -89,13 +99,17 @@ impl Decoder<'_> {
         let Some(function) = self.probed.function else { return Fields::default() };
         let siblings = Siblings::Parameters(function, &self.probed.places);
         let decode = |((name, ty), place): (&'static (&str, Type), &Option<Place>)| {
-            (SmolStr::new_static(name), place.and_then(|place| self.value(ty, place, siblings)).unwrap_or_default())
+            (
+                SmolStr::new_static(name),
+                place.and_then(|place| self.value(ty, place, siblings)).unwrap_or_default(),
+            )
         };
         Fields(function.parameters.iter().zip(&self.probed.places).map(decode).collect())
     }
 
     fn value(&self, ty: &'static Type, place: Place, siblings: Siblings) -> Option<Value> {
-        let sibling = |name| siblings.find(name).and_then(|(ty, place)| self.record.number(place, ty.size()));
+        let sibling =
+            |name| siblings.find(name).and_then(|(ty, place)| self.record.number(place, ty.size()));
         let elements = |element: &'static Type, start: Place, count: usize| {
             (0..count).map_while(move |index| {
                 let place = after(start, index * element.size());
@@ -104,14 +118,17 @@ impl Decoder<'_> {
             })
         };
         Some(match ty {
-            Type::Chars(len) => Value::text(&String::from_utf8_lossy(self.record.bytes(place, *len)?.split(|it| *it == 0).next()?)),
+            Type::Chars(len) => Value::text(&String::from_utf8_lossy(
+                self.record.bytes(place, *len)?.split(|it| *it == 0).next()?,
+            )),
             Type::Bytes(len) => Value::Text(hex::encode(self.record.bytes(place, *len)?).into()),
             Type::Opaque(_) => return None,
             Type::Array(element, len) => Value::List(elements(element, place, *len).collect()),
             Type::Struct(layout) => {
                 self.record.bytes(place, 1)?;
                 let field = |(name, offset, ty): &'static (&str, usize, Type)| {
-                    let value = self.value(ty, after(place, *offset), Siblings::Fields(layout, place));
+                    let value =
+                        self.value(ty, after(place, *offset), Siblings::Fields(layout, place));
                     (SmolStr::new_static(name), value.unwrap_or_default())
                 };
                 Value::Fields(Fields(layout.fields.iter().map(field).collect()))
@@ -121,10 +138,21 @@ impl Decoder<'_> {
                 self.value(&cases.iter().find(|(case, _)| *case == chosen)?.1, place, siblings)?
             }
             Type::OutText | Type::Out(_) | Type::OutArray(..) if !self.succeeded => return None,
-            Type::InArray(_, count) | Type::OutArray(_, count) if sibling(count) == Some(0) => Value::List(Vec::new()),
-            Type::Text | Type::OutText | Type::In(_) | Type::Out(_) | Type::InArray(..) | Type::OutArray(..) => {
+            Type::InArray(_, count) | Type::OutArray(_, count) if sibling(count) == Some(0) => {
+                Value::List(Vec::new())
+            }
+            Type::Text
+            | Type::OutText
+            | Type::In(_)
+            | Type::Out(_)
+            | Type::InArray(..)
+            | Type::OutArray(..) => {
                 let address = self.record.number(place, 8)?;
-                let Some(target) = self.probed.target_of(place).filter(|target| !self.record.span(target.span).is_empty()) else {
+                let Some(target) = self
+                    .probed
+                    .target_of(place)
+                    .filter(|target| !self.record.span(target.span).is_empty())
+                else {
                     // A null input is known to be null. Of any other, nothing is known.
                     let is_input = matches!(ty, Type::Text | Type::In(_) | Type::InArray(..));
                     return (is_input && address == 0).then_some(Value::Address(Address(0)));
@@ -150,10 +178,13 @@ impl Decoder<'_> {
 
 /// `bits` may have junk above the type's width, as a register does.
 fn scalar(ty: &Type, bits: u64) -> Value {
-    let float = |number: f64| if number.is_finite() { Value::Float(number) } else { Value::Unknown };
+    let float =
+        |number: f64| if number.is_finite() { Value::Float(number) } else { Value::Unknown };
     match ty {
         Type::Bool => Value::Bool(bits as u8 != 0),
-        Type::U8 | Type::U16 | Type::U32 | Type::U64 => Value::Unsigned(bits & u64::MAX >> (64 - 8 * ty.size())),
+        Type::U8 | Type::U16 | Type::U32 | Type::U64 => {
+            Value::Unsigned(bits & u64::MAX >> (64 - 8 * ty.size()))
+        }
         Type::I32 => Value::signed((bits as i32).into()),
         Type::I64 => Value::signed(bits as i64),
         Type::F32 => float(f32::from_bits(bits as u32).into()),

@@ -48,7 +48,11 @@ pub struct Taken {
 
 pub enum Store {
     Copied(Vec<u8>),
-    InFile { file: Arc<File>, offset: u64, len: u64 },
+    InFile {
+        file: Arc<File>,
+        offset: u64,
+        len: u64,
+    },
     /// Why the named file could not be opened.
     Unopened(std::io::Error),
 }
@@ -86,16 +90,25 @@ impl Gatherer {
         let long_texts = long_texts(probed, record, target);
         let call = decode::call(probed, Record { long_texts: &long_texts, ..record }, 0);
         let call = Interpreted { call: &call, function: probed.function };
-        let image_is_valid = (call.meaning() == Meaning::CompleteLink) == (record.head.ending == CallHead::RETURNED);
+        let image_is_valid =
+            (call.meaning() == Meaning::CompleteLink) == (record.head.ending == CallHead::RETURNED);
         let image = match (call.handle(Role::Image), call.text(Role::Path)) {
             _ if !image_is_valid => None,
-            (Some(address), _) => Some(self.image_in_memory(call.pid, target, address, call.bytes())),
+            (Some(address), _) => {
+                Some(self.image_in_memory(call.pid, target, address, call.bytes()))
+            }
             (None, path) => path.map(|path| image_in_file(target, &path)),
         };
         Evidence { image, long_texts }
     }
 
-    fn image_in_memory(&mut self, pid: u32, target: Target, address: u64, given_bytes: Option<u64>) -> Taken {
+    fn image_in_memory(
+        &mut self,
+        pid: u32,
+        target: Target,
+        address: u64,
+        given_bytes: Option<u64>,
+    ) -> Taken {
         let wrapped = image::unwrapped(Bytes::new(&target, address, u64::MAX));
         let (address, given_bytes) = wrapped.map_or((address, given_bytes), |inner| (inner, None));
         let memory = Bytes::new(&target, address, u64::MAX);
@@ -110,13 +123,26 @@ impl Gatherer {
         if let (Some((mapping, file)), Some(Origin { offset, .. })) = (backing, &origin) {
             // The rest of a file's last page reads as zeroes, which are no part of the image.
             len = len.min(super::libraries::whole(&file).len().saturating_sub(*offset));
-            if len > ALWAYS_COPIED_BYTES && !mapping.writable && len <= mapping.addresses.end - address {
-                return Taken { store: Store::InFile { file, offset: *offset, len }, origin, unterminated: false, cut: false };
+            if len > ALWAYS_COPIED_BYTES
+                && !mapping.writable
+                && len <= mapping.addresses.end - address
+            {
+                return Taken {
+                    store: Store::InFile { file, offset: *offset, len },
+                    origin,
+                    unterminated: false,
+                    cut: false,
+                };
             }
         }
         let copied = without_final_nul(memory.read(0, len).into_owned());
         let cut = copied.len() as u64 == MAX_CODE_BYTES;
-        Taken { store: Store::Copied(copied), origin, unterminated: matches!(extent, Extent::Unterminated(_)) && !cut, cut }
+        Taken {
+            store: Store::Copied(copied),
+            origin,
+            unterminated: matches!(extent, Extent::Unterminated(_)) && !cut,
+            cut,
+        }
     }
 
     /// The mapping at `address` and its file, if it has one.
@@ -125,16 +151,19 @@ impl Gatherer {
             let mapping = mappings.iter().find(|mapping| mapping.addresses.contains(&address))?;
             let file = target.open_mapped(mapping).ok()?;
             // A program that maps one image after another gets the same addresses each time.
-            let is_current = std::os::unix::fs::MetadataExt::ino(&file.metadata().ok()?) == mapping.file.inode;
+            let is_current =
+                std::os::unix::fs::MetadataExt::ino(&file.metadata().ok()?) == mapping.file.inode;
             Some((mapping.clone(), file, is_current && mapping.file.path.contains(".so")))
         };
         let remembered = self.mappings.get(&pid).and_then(|mappings| open(mappings));
-        let (mapping, file, _) = remembered.filter(|(.., is_library)| *is_library).or_else(|| {
-            let mappings = self.mappings.entry(pid).or_default();
-            *mappings = target.mappings().ok()?;
-            open(mappings)
-        })?;
-        let shared = self.files.get(&mapping.file).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(file));
+        let (mapping, file, _) =
+            remembered.filter(|(.., is_library)| *is_library).or_else(|| {
+                let mappings = self.mappings.entry(pid).or_default();
+                *mappings = target.mappings().ok()?;
+                open(mappings)
+            })?;
+        let shared =
+            self.files.get(&mapping.file).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(file));
         self.files.insert(mapping.file.clone(), Arc::downgrade(&shared));
         Some((mapping, shared))
     }
@@ -144,7 +173,9 @@ fn image_in_file(target: Target, named: &str) -> Taken {
     let path = rights::resolve(target, named).unwrap_or_else(|_| named.into());
     let store = match rights::open_as(target, &path) {
         Ok(file) => match super::libraries::whole(&file) {
-            bytes if bytes.len() <= NAMED_FILE_COPIED_BYTES => Store::Copied(without_final_nul(bytes.all().into_owned())),
+            bytes if bytes.len() <= NAMED_FILE_COPIED_BYTES => {
+                Store::Copied(without_final_nul(bytes.all().into_owned()))
+            }
             bytes => Store::InFile { len: bytes.len(), file: Arc::new(file), offset: 0 },
         },
         Err(error) => Store::Unopened(error),
@@ -163,6 +194,11 @@ fn without_final_nul(mut bytes: Vec<u8>) -> Vec<u8> {
 
 fn long_texts(probed: &Probed, record: Record, target: Target) -> Vec<(u16, Vec<u8>)> {
     let reads = (1..).zip(&probed.plan.reads[..probed.plan.entry_reads.into()]);
-    let cut = reads.filter(|(span, read)| read.kind == Read::TEXT && matches!(record.text(*span), Some((_, false))));
-    cut.filter_map(|(span, read)| Some((span, target.string(record.number(read.pointer, 8)?, MAX_SYMBOL_BYTES)?))).collect()
+    let cut = reads.filter(|(span, read)| {
+        read.kind == Read::TEXT && matches!(record.text(*span), Some((_, false)))
+    });
+    cut.filter_map(|(span, read)| {
+        Some((span, target.string(record.number(read.pointer, 8)?, MAX_SYMBOL_BYTES)?))
+    })
+    .collect()
 }

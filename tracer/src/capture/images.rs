@@ -27,7 +27,9 @@ impl Images {
             bytes: bytes.map(|bytes| bytes.len()),
             sha256,
             origin: taken.as_ref().and_then(|taken| taken.origin.clone()),
-            targets: bytes.map(|bytes| image::describe(bytes, Depth::Outline).targets()).unwrap_or_default(),
+            targets: bytes
+                .map(|bytes| image::describe(bytes, Depth::Outline).targets())
+                .unwrap_or_default(),
             cut: taken.as_ref().is_none_or(|taken| taken.cut),
         }));
         self.count

@@ -60,21 +60,27 @@ impl SettingsMap {
 }
 
 pub fn release() -> String {
-    nix::sys::utsname::uname().map(|names| names.release().to_string_lossy().into_owned()).unwrap_or_default()
+    nix::sys::utsname::uname()
+        .map(|names| names.release().to_string_lossy().into_owned())
+        .unwrap_or_default()
 }
 
 fn version(release: &str) -> [u32; 3] {
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    let mut numbers =
+        release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
     [(); 3].map(|()| numbers.next().unwrap_or(0))
 }
 
 /// These kernels return from a probe through a system call that seccomp filters do not expect.
 pub fn return_probes_trip_seccomp(release: &str) -> bool {
-    cfg!(target_arch = "x86_64") && matches!(version(release), [6, 11, _] | [6, 12, ..14] | [6, 13, ..3])
+    cfg!(target_arch = "x86_64")
+        && matches!(version(release), [6, 11, _] | [6, 12, ..14] | [6, 13, ..3])
 }
 
 pub fn check_privileges() -> Result<()> {
-    let capabilities = Target::own().status().and_then(|status| u64::from_str_radix(status.field("CapEff")?, 16).ok());
+    let capabilities = Target::own()
+        .status()
+        .and_then(|status| u64::from_str_radix(status.field("CapEff")?, 16).ok());
     ensure!(
         capabilities.is_none_or(|effective| effective & CAP_SYS_ADMIN != 0),
         "tracing needs root (CAP_SYS_ADMIN): run gputrace with sudo, or add --sudo; in a container, use --privileged"
@@ -90,7 +96,9 @@ pub fn load() -> Result<Loaded> {
 /// The version is consulted only after a failure, since distributions backport multi links.
 fn explain(error: anyhow::Error, release: &str) -> anyhow::Error {
     let is_denied = |cause: &(dyn std::error::Error + 'static)| {
-        cause.downcast_ref::<std::io::Error>().is_some_and(|error| error.raw_os_error() == Some(libc::EPERM))
+        cause
+            .downcast_ref::<std::io::Error>()
+            .is_some_and(|error| error.raw_os_error() == Some(libc::EPERM))
     };
     if error.chain().any(is_denied) {
         anyhow!(
@@ -106,14 +114,23 @@ fn explain(error: anyhow::Error, release: &str) -> anyhow::Error {
 
 fn try_load() -> Result<Loaded> {
     let layout = btf::kernel_layout()?;
-    let pid_namespace = std::fs::metadata("/proc/self/ns/pid").context("cannot read /proc: mount it")?.ino() as u32;
-    let mut ebpf = aya::EbpfLoader::new().btf(None).load(OBJECT).context("cannot create the eBPF maps")?;
-    let [entry, exit, loader] = multi_link::load(OBJECT, &ebpf, ["call_entry", "call_return", "loader_event"])?;
-    ensure!(entry.can_link(), "this kernel has no uprobe multi links: it needs CONFIG_UPROBES and CONFIG_BPF_EVENTS");
+    let pid_namespace =
+        std::fs::metadata("/proc/self/ns/pid").context("cannot read /proc: mount it")?.ino() as u32;
+    let mut ebpf =
+        aya::EbpfLoader::new().btf(None).load(OBJECT).context("cannot create the eBPF maps")?;
+    let [entry, exit, loader] =
+        multi_link::load(OBJECT, &ebpf, ["call_entry", "call_return", "loader_event"])?;
+    ensure!(
+        entry.can_link(),
+        "this kernel has no uprobe multi links: it needs CONFIG_UPROBES and CONFIG_BPF_EVENTS"
+    );
     // Exit first, so that no process can be followed and then end unseen.
     for name in ["sched_process_exit", "sched_process_exec", "sched_process_fork"] {
         let program: &mut RawTracePoint = ebpf.program_mut(name).context(name)?.try_into()?;
-        program.load().and_then(|()| program.attach(name)).with_context(|| format!("cannot attach to {name}"))?;
+        program
+            .load()
+            .and_then(|()| program.attach(name))
+            .with_context(|| format!("cannot attach to {name}"))?;
     }
 
     let current = Settings { layout, pid_namespace, stopped: 0, heartbeat: 0 };
@@ -126,12 +143,18 @@ fn try_load() -> Result<Loaded> {
         holds: take(&mut ebpf, "HOLDS")?,
         settings,
     };
-    let output =
-        Output { calls: take(&mut ebpf, "CALLS")?, threads: take(&mut ebpf, "THREADS")?, shared: take(&mut ebpf, "SHARED")? };
+    let output = Output {
+        calls: take(&mut ebpf, "CALLS")?,
+        threads: take(&mut ebpf, "THREADS")?,
+        shared: take(&mut ebpf, "SHARED")?,
+    };
     Ok(Loaded { programs: Programs { entry, exit, loader, _tracepoints: ebpf }, control, output })
 }
 
-fn take<T: TryFrom<Map, Error = aya::maps::MapError>>(ebpf: &mut aya::Ebpf, name: &'static str) -> Result<T> {
+fn take<T: TryFrom<Map, Error = aya::maps::MapError>>(
+    ebpf: &mut aya::Ebpf,
+    name: &'static str,
+) -> Result<T> {
     ebpf.take_map(name).context(name)?.try_into().context(name)
 }
 
@@ -149,7 +172,11 @@ mod tests {
     #[test]
     #[cfg(target_arch = "x86_64")]
     fn the_seccomp_hazard_ends_with_its_fixes() {
-        let affected = ["6.10.14", "6.11.0-17-generic", "6.12.13", "6.12.14", "6.13.2", "6.13.3", "6.14"];
-        assert_eq!(affected.map(return_probes_trip_seccomp), [false, true, true, false, true, false, false]);
+        let affected =
+            ["6.10.14", "6.11.0-17-generic", "6.12.13", "6.12.14", "6.13.2", "6.13.3", "6.14"];
+        assert_eq!(
+            affected.map(return_probes_trip_seccomp),
+            [false, true, true, false, true, false, false]
+        );
     }
 }

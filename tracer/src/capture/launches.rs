@@ -65,7 +65,8 @@ impl Kernels {
             }
             Meaning::SetLaunchShape => {
                 let shape = self.shapes.entry(call.handle(Role::Function)?).or_default();
-                shape.block = call.dimensions(Role::Block).filter(|_| call.has(Role::Block)).or(shape.block);
+                shape.block =
+                    call.dimensions(Role::Block).filter(|_| call.has(Role::Block)).or(shape.block);
                 shape.shared_bytes = call.bytes().or(shape.shared_bytes);
             }
             // The handles of a dead context will be used again, and the probe can read their symbols.
@@ -85,10 +86,17 @@ impl Kernels {
             stream: call.number(Role::Stream).map(Address),
         };
         if call.meaning() == Meaning::LaunchThreads {
-            let blocks = |(threads, block): ([u32; 3], [u32; 3])| [0, 1, 2].map(|axis| threads[axis].div_ceil(block[axis]));
-            launch.grid = launch.grid.zip(launch.block.filter(|block| !block.contains(&0))).map(blocks);
+            let blocks = |(threads, block): ([u32; 3], [u32; 3])| {
+                [0, 1, 2].map(|axis| threads[axis].div_ceil(block[axis]))
+            };
+            launch.grid =
+                launch.grid.zip(launch.block.filter(|block| !block.contains(&0))).map(blocks);
         } else if call.meaning() == Meaning::LaunchWithSetShape {
-            let shape = call.handle(Role::Function).and_then(|handle| self.shapes.get(&handle)).copied().unwrap_or_default();
+            let shape = call
+                .handle(Role::Function)
+                .and_then(|handle| self.shapes.get(&handle))
+                .copied()
+                .unwrap_or_default();
             launch.grid = call.dimensions(Role::Grid);
             launch.block = shape.block;
             launch.shared_bytes = shape.shared_bytes;
@@ -98,10 +106,12 @@ impl Kernels {
     }
 
     fn symbol(&mut self, call: Interpreted, probed: &Probed, record: Record) -> Option<SmolStr> {
-        let (index, handle) = call.values(Role::Function).enumerate().find_map(|(index, value)| {
-            value.as_u64().filter(|handle| *handle != 0).map(|handle| (index, handle))
-        })?;
-        let span = probed.symbol_spans.get(index).copied().filter(|_| call.code != Some(INVALID_HANDLE));
+        let (index, handle) =
+            call.values(Role::Function).enumerate().find_map(|(index, value)| {
+                value.as_u64().filter(|handle| *handle != 0).map(|handle| (index, handle))
+            })?;
+        let span =
+            probed.symbol_spans.get(index).copied().filter(|_| call.code != Some(INVALID_HANDLE));
         let read = span.and_then(|span| record.text(span));
         let is = |symbol: &SmolStr, (text, whole): (&[u8], bool)| match whole {
             true => symbol.as_bytes() == text,
@@ -115,7 +125,9 @@ impl Kernels {
         }
 
         let (text, whole) = read.filter(|_| self.layout_holds != Some(false))?;
-        if let Some(symbol) = self.last_read.get(&handle).filter(|symbol| whole && is(symbol, (text, whole))) {
+        if let Some(symbol) =
+            self.last_read.get(&handle).filter(|symbol| whole && is(symbol, (text, whole)))
+        {
             return Some(symbol.clone());
         }
         if !whole {
@@ -129,10 +141,18 @@ impl Kernels {
     }
 
     /// Reads the rest of a symbol from the process, which may have moved on or ended.
-    fn long_symbol(&mut self, handle: u64, start: &[u8], target: Target, address: u64) -> Option<SmolStr> {
+    fn long_symbol(
+        &mut self,
+        handle: u64,
+        start: &[u8],
+        target: Target,
+        address: u64,
+    ) -> Option<SmolStr> {
         let now = target.string(address, MAX_SYMBOL_BYTES).as_deref().and_then(as_symbol);
         let earlier = || self.last_read.get(&handle).cloned();
-        let Some(symbol) = now.or_else(earlier).filter(|symbol| symbol.as_bytes().starts_with(start)) else {
+        let Some(symbol) =
+            now.or_else(earlier).filter(|symbol| symbol.as_bytes().starts_with(start))
+        else {
             return Some(format!("{}{CUT_MARK}", as_symbol(start)?).into());
         };
         self.remember(handle, &symbol);

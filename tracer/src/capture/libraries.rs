@@ -4,13 +4,15 @@ use super::placement;
 use crate::api::Api;
 use crate::image::Bytes;
 use object::read::elf::{Dyn, ElfFile64, FileHeader, ProgramHeader, Sym};
-use object::{Endianness, ReadRef, elf};
+use object::{Endianness, Object, ObjectSection, ReadRef, elf};
 use std::fs::File;
+use tracer_common::loader_site;
 
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 /// Of `r_state` in `struct r_debug`.
 const LOADER_STATE_OFFSET: u64 = 24;
-const HOST_MACHINE: u16 = if cfg!(target_arch = "x86_64") { elf::EM_X86_64 } else { elf::EM_AARCH64 };
+const HOST_MACHINE: u16 =
+    if cfg!(target_arch = "x86_64") { elf::EM_X86_64 } else { elf::EM_AARCH64 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -47,15 +49,23 @@ pub fn whole(file: &File) -> Bytes<'_> {
     Bytes::new(file, 0, file.metadata().map_or(0, |metadata| metadata.len()))
 }
 
-fn segments<'a>(data: impl ReadRef<'a>) -> Option<(&'a [elf::ProgramHeader64<Endianness>], Endianness)> {
+fn segments<'a>(
+    data: impl ReadRef<'a>,
+) -> Option<(&'a [elf::ProgramHeader64<Endianness>], Endianness)> {
     let header = elf::FileHeader64::<Endianness>::parse(data).ok()?;
     let endian = header.endian().ok().filter(|endian| header.e_machine(*endian) == HOST_MACHINE)?;
     Some((header.program_headers(endian, data).ok()?, endian))
 }
 
-fn file_offset(segments: &[elf::ProgramHeader64<Endianness>], endian: Endianness, address: u64) -> Option<u64> {
+fn file_offset(
+    segments: &[elf::ProgramHeader64<Endianness>],
+    endian: Endianness,
+    address: u64,
+) -> Option<u64> {
     segments.iter().filter(|segment| segment.p_type(endian) == elf::PT_LOAD).find_map(|segment| {
-        let within = address.checked_sub(segment.p_vaddr(endian)).filter(|it| *it < segment.p_filesz(endian))?;
+        let within = address
+            .checked_sub(segment.p_vaddr(endian))
+            .filter(|it| *it < segment.p_filesz(endian))?;
         segment.p_offset(endian).checked_add(within)
     })
 }
@@ -65,8 +75,11 @@ fn soname(file: &File) -> Option<String> {
     let cache = whole(file).cached();
     let (segments, endian) = segments(&cache)?;
     let dynamic = segments.iter().find_map(|segment| segment.dynamic(endian, &cache).ok()?)?;
-    let value = |tag| dynamic.iter().find(|entry| entry.d_tag(endian) == tag).map(|entry| entry.d_val(endian));
-    let offset = file_offset(segments, endian, value(elf::DT_STRTAB)?.checked_add(value(elf::DT_SONAME)?)?)?;
+    let value = |tag| {
+        dynamic.iter().find(|entry| entry.d_tag(endian) == tag).map(|entry| entry.d_val(endian))
+    };
+    let offset =
+        file_offset(segments, endian, value(elf::DT_STRTAB)?.checked_add(value(elf::DT_SONAME)?)?)?;
     let name = whole(file).read(offset, 256);
     Some(String::from_utf8_lossy(name.split(|byte| *byte == 0).next()?).into_owned())
 }
@@ -81,6 +94,7 @@ pub fn interpreter(file: &File) -> Option<String> {
 
 pub struct Export {
     pub name: String,
+    /// Of the probe, or of the data.
     pub address: u64,
     /// Where in the file to probe it; `None` for data.
     pub probe_offset: Option<u64>,
@@ -98,27 +112,59 @@ pub fn exports(file: &File, wanted: impl Fn(&str) -> bool) -> anyhow::Result<Vec
             continue;
         }
         let address = symbol.st_value(endian);
-        let start = file_offset(elf.elf_program_headers(), endian, address).filter(|_| symbol.st_type() == elf::STT_FUNC);
+        let start = file_offset(elf.elf_program_headers(), endian, address)
+            .filter(|_| symbol.st_type() == elf::STT_FUNC);
         let size = symbol.st_size(endian);
         let skip = |start| match cfg!(target_arch = "x86_64") && size <= MAX_FUNCTION_BYTES {
             true => placement::offset(&bytes.read(start, size)),
             false => 0,
         };
-        exports.push(Export { name: name.into_owned(), address, probe_offset: start.map(|start| start + skip(start)) });
+        let skipped = start.map_or(0, skip);
+        let (address, probe_offset) =
+            (address.wrapping_add(skipped), start.map(|start| start.wrapping_add(skipped)));
+        exports.push(Export { name: name.into_owned(), address, probe_offset });
     }
     Ok(exports)
 }
 
-/// Where to probe a loader, and the distance from there to its state (zero if that is not known).
-pub fn loader_site(file: &File) -> anyhow::Result<(u64, u64)> {
+/// Where to probe a loader, with the cookies.
+///
+/// A thread is best held before it maps a library. Placing probes takes the address-space lock of
+/// every process that has the file mapped, and on a kernel that does not preempt, a held thread can
+/// give up its CPU only while it has that lock.
+pub fn loader_sites(path: &str, file: &File) -> anyhow::Result<Vec<(u64, u64)>> {
+    // musl's loader is also its C library, whose `mmap` serves the whole program.
+    let mmaps =
+        if path.contains("musl") { Vec::new() } else { mmap_calls(file).unwrap_or_default() };
     let exports = exports(file, |name| matches!(name, "_dl_debug_state" | "_r_debug"))?;
-    let hook = exports.iter().find_map(|export| Some((export.address, export.probe_offset?)));
-    let (address, offset) = hook.ok_or_else(|| anyhow::anyhow!("it does not export _dl_debug_state"))?;
-    let cache = whole(file).cached();
-    let start = segments(&cache).and_then(|(segments, endian)| file_offset(segments, endian, address));
-    let probed_address = address + (offset - start.unwrap_or(offset));
+    let hook = exports.iter().find_map(|export| Some((export, export.probe_offset?)));
+    let (hook, offset) =
+        hook.ok_or_else(|| anyhow::anyhow!("it does not export _dl_debug_state"))?;
     let state = exports.iter().find(|export| export.name == "_r_debug");
-    Ok((offset, state.map_or(0, |state| (state.address + LOADER_STATE_OFFSET).wrapping_sub(probed_address))))
+    let distance = state.map_or(0, |state| {
+        state.address.wrapping_add(LOADER_STATE_OFFSET).wrapping_sub(hook.address) as u32
+    });
+    let cookie = u64::from(distance) | if mmaps.is_empty() { loader_site::HOLDS } else { 0 };
+    Ok(mmaps
+        .into_iter()
+        .map(|offset| (offset, loader_site::MMAP))
+        .chain([(offset, cookie)])
+        .collect())
+}
+
+/// The file offsets just before the `mmap` system calls in `.text`.
+fn mmap_calls(file: &File) -> Option<Vec<u64>> {
+    let cache = whole(file).cached();
+    let elf =
+        ElfFile64::<Endianness, _>::parse(&cache).ok().filter(|_| cfg!(target_arch = "x86_64"))?;
+    let (start, len) =
+        elf.section_by_name(".text")?.file_range().filter(|(_, len)| *len <= MAX_FUNCTION_BYTES)?;
+    Some(
+        placement::mmap_calls(&whole(file).read(start, len))?
+            .into_iter()
+            .map(|offset| start + offset)
+            .collect(),
+    )
 }
 
 #[cfg(test)]
@@ -127,10 +173,22 @@ mod tests {
 
     #[test]
     fn libraries_are_known_by_name() {
-        assert_eq!(Role::of_name("/usr/lib/libcuda.so.580.65.06 (deleted)"), Some(Role::Gpu(Api::Cuda)));
-        assert_eq!(Role::of_name("/site/torch/lib/libamdhip64-1f2e3d.so"), Some(Role::Gpu(Api::Hip)));
+        assert_eq!(
+            Role::of_name("/usr/lib/libcuda.so.580.65.06 (deleted)"),
+            Some(Role::Gpu(Api::Cuda))
+        );
+        assert_eq!(
+            Role::of_name("/site/torch/lib/libamdhip64-1f2e3d.so"),
+            Some(Role::Gpu(Api::Hip))
+        );
         assert_eq!(Role::of_name("/lib64/ld-linux-x86-64.so.2"), Some(Role::Loader));
-        for other in ["libcudart.so.13", "libcudadebugger.so.1", "libhiprtc-builtins.so.6", "/usr/bin/ld", "libc.so.6"] {
+        for other in [
+            "libcudart.so.13",
+            "libcudadebugger.so.1",
+            "libhiprtc-builtins.so.6",
+            "/usr/bin/ld",
+            "libc.so.6",
+        ] {
             assert_eq!(Role::of_name(other), None, "{other}");
         }
         assert_eq!(version("/lib/libcuda.so.580.65.06").as_deref(), Some("580.65.06"));

@@ -66,13 +66,17 @@ impl Mailbox {
         }
         let mut events = lock(&self.events);
         let (_, event) = events.pop_front()?;
-        self.next_due_ns.store(events.front().map_or(u64::MAX, |(due_ns, _)| *due_ns), Ordering::Release);
+        self.next_due_ns
+            .store(events.front().map_or(u64::MAX, |(due_ns, _)| *due_ns), Ordering::Release);
         Some(event)
     }
 
     /// Returns as soon as an event is waiting.
     pub fn wait(&self, timeout: Duration) {
-        drop(self.arrived.wait_timeout_while(lock(&self.events), timeout, |events| events.is_empty()));
+        drop(
+            self.arrived
+                .wait_timeout_while(lock(&self.events), timeout, |events| events.is_empty()),
+        );
     }
 
     pub fn leave_evidence(&self, tid: u32, serial: u64, evidence: Evidence) {
@@ -88,10 +92,13 @@ impl Mailbox {
         let mut held = lock(&self.evidence);
         let EvidenceBox { by_call, bytes } = &mut *held;
         let taken = by_call.extract_if((tid, 0)..=(tid, serial), |_, _| true);
-        let last = taken.inspect(|(_, evidence)| *bytes = bytes.saturating_sub(evidence.weight())).last();
+        let last =
+            taken.inspect(|(_, evidence)| *bytes = bytes.saturating_sub(evidence.weight())).last();
         if by_call.is_empty() {
             *bytes = 0;
         }
-        last.filter(|((_, own), _)| *own == serial).map(|(_, evidence)| evidence).unwrap_or_default()
+        last.filter(|((_, own), _)| *own == serial)
+            .map(|(_, evidence)| evidence)
+            .unwrap_or_default()
     }
 }

@@ -5,6 +5,8 @@ mod btf;
 mod collector;
 mod decode;
 mod evidence;
+mod follower;
+mod holds;
 mod images;
 mod kernel;
 mod launches;
@@ -20,8 +22,8 @@ mod survey;
 mod target;
 mod tree;
 
-pub use attendant::traceable;
 pub use collector::Emit;
+pub use follower::traceable;
 pub use kernel::{check_privileges, release as kernel_release};
 pub use rights::Rights;
 pub use self_test::self_test;
@@ -82,7 +84,8 @@ pub struct Capture {
 impl Capture {
     /// When this returns, no call of the subject goes unseen.
     pub fn start(request: &Request) -> Result<Self> {
-        let mode = if let Subject::Processes(_) = request.subject { Mode::Attach } else { Mode::Command };
+        let mode =
+            if let Subject::Processes(_) = request.subject { Mode::Attach } else { Mode::Command };
         if mode == Mode::Attach {
             // Each process has links of its own.
             let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -97,10 +100,11 @@ impl Capture {
             kernel: kernel::release(),
             options: CaptureOptions { mode, calls: request.calls.clone() },
         };
-        let (registry, mailbox) = (Arc::<plan::Registry>::default(), Arc::new(Mailbox::new(now_ns())));
-        let attendant = Attendant::new(request, programs, control, registry.clone(), mailbox.clone())?;
+        let (registry, mailbox) =
+            (Arc::<plan::Registry>::default(), Arc::new(Mailbox::new(now_ns())));
         let (stop, running) = std::io::pipe()?;
-        let attendant = std::thread::Builder::new().name("attendant".into()).spawn(|| attendant.run(stop))?;
+        let attendant =
+            Attendant::start(request, programs, control, registry.clone(), mailbox.clone(), stop)?;
         let collector = Collector::new(output, registry, mailbox);
         Ok(Self { start: Some(start), collector, pause: Duration::ZERO, attendant, running })
     }

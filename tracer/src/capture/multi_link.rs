@@ -18,10 +18,15 @@ pub struct Program {
 }
 
 /// Loads programs from `object` a second time, for multi links, over the maps that aya created.
-pub fn load<const N: usize>(object: &[u8], ebpf: &aya::Ebpf, names: [&str; N]) -> Result<[Program; N]> {
+pub fn load<const N: usize>(
+    object: &[u8],
+    ebpf: &aya::Ebpf,
+    names: [&str; N],
+) -> Result<[Program; N]> {
     let mut object = aya_obj::Object::parse(object)?;
     let features = BtfFeatures::new(true, true, true, true, true, true, true, true);
-    let btf = object.fixup_and_sanitize_btf(&features)?.context("the probes have no BTF")?.to_bytes();
+    let btf =
+        object.fixup_and_sanitize_btf(&features)?.context("the probes have no BTF")?.to_bytes();
     let mut attributes = blank();
     attributes.__bindgen_anon_7.btf = btf.as_ptr() as u64;
     attributes.__bindgen_anon_7.btf_size = btf.len() as u32;
@@ -35,10 +40,14 @@ pub fn load<const N: usize>(object: &[u8], ebpf: &aya::Ebpf, names: [&str; N]) -
         maps.push((name, map.fd().as_fd().as_raw_fd(), definition));
     }
     let text_sections = object.functions.keys().map(|(section, _)| *section).collect();
-    object.relocate_maps(maps.iter().map(|(name, fd, map)| (name.as_str(), *fd, map)), &text_sections)?;
+    object.relocate_maps(
+        maps.iter().map(|(name, fd, map)| (name.as_str(), *fd, map)),
+        &text_sections,
+    )?;
     object.relocate_calls(&text_sections)?;
 
-    let programs = names.iter().map(|name| load_one(&object, name, &btf)).collect::<Result<Vec<_>>>()?;
+    let programs =
+        names.iter().map(|name| load_one(&object, name, &btf)).collect::<Result<Vec<_>>>()?;
     Ok(programs.try_into().unwrap_or_else(|_| unreachable!("one program for each name")))
 }
 
@@ -70,7 +79,8 @@ fn load_one(object: &aya_obj::Object, name: &str, btf: &OwnedFd) -> Result<Progr
         let _ = bpf(bpf_cmd::BPF_PROG_LOAD, &attributes);
         let log = String::from_utf8_lossy(&log);
         // The last line is statistics.
-        let reason = log.trim_end_matches(['\0', '\n']).lines().nth_back(1).unwrap_or("no reason given");
+        let reason =
+            log.trim_end_matches(['\0', '\n']).lines().nth_back(1).unwrap_or("no reason given");
         anyhow::Error::new(error).context(format!("the kernel refused the probe {name} ({reason})"))
     })?;
     Ok(Program { fd, on_return })
@@ -79,7 +89,12 @@ fn load_one(object: &aya_obj::Object, name: &str, btf: &OwnedFd) -> Result<Progr
 impl Program {
     /// Probes `file` at each offset, with its cookie, in one process or in all. Closing the link
     /// removes the probes, and takes some tens of milliseconds.
-    pub fn attach(&self, file: &impl AsRawFd, sites: &[(u64, u64)], pid: Option<u32>) -> io::Result<OwnedFd> {
+    pub fn attach(
+        &self,
+        file: &impl AsRawFd,
+        sites: &[(u64, u64)],
+        pid: Option<u32>,
+    ) -> io::Result<OwnedFd> {
         self.link(&format!("/proc/self/fd/{}", file.as_raw_fd()), sites, pid.unwrap_or(0))
     }
 
@@ -90,7 +105,8 @@ impl Program {
 
     /// Early kernels limit a link to the main thread. Their fix also began to refuse negative ids.
     pub fn scopes_by_process(&self) -> bool {
-        self.link("/", &[(0, 0)], u32::MAX).is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
+        self.link("/", &[(0, 0)], u32::MAX)
+            .is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
     }
 
     fn link(&self, path: &str, sites: &[(u64, u64)], pid: u32) -> io::Result<OwnedFd> {
@@ -121,7 +137,9 @@ fn bpf(command: bpf_cmd, attributes: &bpf_attr) -> io::Result<OwnedFd> {
     // The kernel writes the size of its log back.
     let mut attributes = *attributes;
     // SAFETY: each caller keeps alive the buffers that its attributes point to.
-    let fd = unsafe { libc::syscall(libc::SYS_bpf, command as u32, &raw mut attributes, size_of::<bpf_attr>()) };
+    let fd = unsafe {
+        libc::syscall(libc::SYS_bpf, command as u32, &raw mut attributes, size_of::<bpf_attr>())
+    };
     if fd < 0 {
         return Err(io::Error::last_os_error());
     }

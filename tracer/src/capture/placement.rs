@@ -8,33 +8,65 @@ use iced_x86::{OpAccess, OpKind, Register};
 
 const MAX_SKIPPED: usize = 4;
 /// The probe reads these as the caller left them.
-const PRESERVED: [Register; 7] =
-    [Register::RSP, Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
+const PRESERVED: [Register; 7] = [
+    Register::RSP,
+    Register::RDI,
+    Register::RSI,
+    Register::RDX,
+    Register::RCX,
+    Register::R8,
+    Register::R9,
+];
 
 /// The offset of the first emulated instruction that every call reaches exactly once with its
 /// arguments untouched; otherwise zero. `code` is the whole function.
 pub fn offset(code: &[u8]) -> u64 {
     let instructions = || Decoder::new(64, code, DecoderOptions::NONE).into_iter();
     let mut analysis = InstructionInfoFactory::new();
-    let stop = instructions().take(MAX_SKIPPED + 1).find(|it| is_emulated(it) || !is_harmless(it, &mut analysis));
-    let Some(offset) = stop.filter(is_emulated).map(|instruction| instruction.ip()) else { return 0 };
-    let jumps_into_prologue = |instruction: Instruction| (1..=offset).contains(&instruction.near_branch_target());
+    let stop = instructions()
+        .take(MAX_SKIPPED + 1)
+        .find(|it| is_emulated(it) || !is_harmless(it, &mut analysis));
+    let Some(offset) = stop.filter(is_emulated).map(|instruction| instruction.ip()) else {
+        return 0;
+    };
+    let jumps_into_prologue =
+        |instruction: Instruction| (1..=offset).contains(&instruction.near_branch_target());
     if offset > 0 && instructions().any(jumps_into_prologue) { 0 } else { offset }
 }
 
+/// The offsets of each `mov $9, %eax` that is followed by `syscall`; `None` unless all of `code`
+/// decodes, since a probe within an instruction would corrupt it.
+pub fn mmap_calls(code: &[u8]) -> Option<Vec<u64>> {
+    const MMAP_CALL: [u8; 7] = [0xb8, 9, 0, 0, 0, 0x0f, 0x05];
+    let starts = Decoder::new(64, code, DecoderOptions::NONE)
+        .into_iter()
+        .map(|it| (!it.is_invalid()).then_some(it.ip()));
+    starts
+        .filter(|start| start.is_none_or(|start| code[start as usize..].starts_with(&MMAP_CALL)))
+        .collect()
+}
+
 fn is_emulated(instruction: &Instruction) -> bool {
-    let is_direct_branch = instruction.is_jcc_short_or_near() || instruction.is_jmp_short_or_near() || instruction.is_call_near();
-    is_direct_branch || instruction.code() == Code::Push_r64 || (instruction.code() == Code::Nopd && instruction.len() == 1)
+    let is_direct_branch = instruction.is_jcc_short_or_near()
+        || instruction.is_jmp_short_or_near()
+        || instruction.is_call_near();
+    is_direct_branch
+        || instruction.code() == Code::Push_r64
+        || (instruction.code() == Code::Nopd && instruction.len() == 1)
 }
 
 /// Whether it cannot fault, branch, or change what the probe reads.
 fn is_harmless(instruction: &Instruction, analysis: &mut InstructionInfoFactory) -> bool {
     let effects = analysis.info(instruction);
-    let only_reads = |access| matches!(access, OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess);
-    let reads_own_data = instruction.is_ip_rel_memory_operand() && instruction.op_kinds().any(|it| it == OpKind::Memory);
+    let only_reads =
+        |access| matches!(access, OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess);
+    let reads_own_data = instruction.is_ip_rel_memory_operand()
+        && instruction.op_kinds().any(|it| it == OpKind::Memory);
     instruction.flow_control() == FlowControl::Next
         && effects.used_memory().iter().all(|memory| reads_own_data && only_reads(memory.access()))
-        && effects.used_registers().iter().all(|it| only_reads(it.access()) || !PRESERVED.contains(&it.register().full_register()))
+        && effects.used_registers().iter().all(|it| {
+            only_reads(it.access()) || !PRESERVED.contains(&it.register().full_register())
+        })
 }
 
 #[cfg(test)]
@@ -62,6 +94,14 @@ mod tests {
         assert_eq!(place(&["31d2", "e900000000"]), 0, "xor %edx,%edx");
         assert_eq!(place(&["8b07", "55"]), 0, "mov (%rdi),%eax can fault");
         assert_eq!(place(&["b822000000", "c3", "55"]), 0, "returns first");
+    }
+
+    #[test]
+    fn a_system_call_is_found_only_at_an_instruction() {
+        let calls = |code: &str| super::mmap_calls(&hex::decode(code).unwrap());
+        assert_eq!(calls("55b8090000000f05c3"), Some(vec![1]));
+        assert_eq!(calls("48b9b8090000000f0500"), Some(vec![]), "inside a constant");
+        assert_eq!(calls("06b8090000000f05"), None);
     }
 
     #[test]

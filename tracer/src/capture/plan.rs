@@ -100,7 +100,8 @@ impl Probed {
         };
         let class_index = Class::value_variants().iter().position(|own| *own == class);
         probed.plan.loss_counter = class_index.filter(|_| shown).unwrap_or(LOST_UNSHOWN) as u16;
-        probed.plan.flags = flags(function.map_or(Meaning::Nothing, |function| function.meaning), class, shown);
+        probed.plan.flags =
+            flags(function.map_or(Meaning::Nothing, |function| function.meaning), class, shown);
         if let Some(function) = function {
             probed.plan_reads(function, abi);
         }
@@ -109,7 +110,9 @@ impl Probed {
 
     /// The span that holds what the pointer at `pointer` points to.
     pub fn target_of(&self, pointer: Place) -> Option<Place> {
-        let index = self.plan.reads[..self.plan.all_reads.into()].iter().position(|read| read.pointer == pointer)?;
+        let index = self.plan.reads[..self.plan.all_reads.into()]
+            .iter()
+            .position(|read| read.pointer == pointer)?;
         Some(Place { span: index as u16 + 1, offset: 0 })
     }
 
@@ -133,7 +136,8 @@ impl Probed {
 
     fn place_parameters(&mut self, function: &'static Function, abi: Abi) {
         let (registers, return_address) = if abi == Abi::SystemV { (6, 8) } else { (8, 0) };
-        let returns_through_pointer = matches!(&function.returns, Returns::Value(ty) if ty.size() > 16);
+        let returns_through_pointer =
+            matches!(&function.returns, Returns::Value(ty) if ty.size() > 16);
         let mut next_register = usize::from(returns_through_pointer && abi == Abi::SystemV);
         let mut stack_bytes = 0;
         let mut by_reference = Vec::new();
@@ -158,11 +162,15 @@ impl Probed {
             });
         }
         if stack_bytes > 0 {
-            self.add(Read { skip: return_address, ..bytes_at(Place { span: 0, offset: 0 }, stack_bytes) });
+            self.add(Read {
+                skip: return_address,
+                ..bytes_at(Place { span: 0, offset: 0 }, stack_bytes)
+            });
         }
         for index in by_reference {
             let size = function.parameters[index].1.size();
-            self.places[index] = self.places[index].and_then(|pointer| self.add(bytes_at(pointer, size)));
+            self.places[index] =
+                self.places[index].and_then(|pointer| self.add(bytes_at(pointer, size)));
         }
     }
 
@@ -191,13 +199,18 @@ impl Probed {
 
     /// Read with each launch, a symbol cannot go stale when its handle is used again.
     fn plan_symbols(&mut self, function: &'static Function, siblings: Siblings) {
-        if self.api != Api::Cuda || !(function.meaning.is_launch() || function.meaning == Meaning::SetNode) {
+        if self.api != Api::Cuda
+            || !(function.meaning.is_launch() || function.meaning == Meaning::SetNode)
+        {
             return;
         }
         for path in function.paths(Role::Function) {
             let (parameter, rest) = path.split_once('.').unwrap_or((path, ""));
-            let handle = siblings.find(parameter).and_then(|(ty, place)| self.locate(ty, place, rest));
-            let pointer = handle.and_then(|handle| self.add(Read { skip: CUDA_SYMBOL_OFFSET, ..bytes_at(handle, 8) }));
+            let handle =
+                siblings.find(parameter).and_then(|(ty, place)| self.locate(ty, place, rest));
+            let pointer = handle.and_then(|handle| {
+                self.add(Read { skip: CUDA_SYMBOL_OFFSET, ..bytes_at(handle, 8) })
+            });
             let symbol = pointer.and_then(|pointer| self.add(text_at(pointer)));
             self.symbol_spans.extend(symbol.map(|place| place.span));
         }
@@ -208,7 +221,9 @@ impl Probed {
         match ty {
             _ if path.is_empty() => Some(place),
             Type::In(inner) => self.locate(inner, self.target_of(place)?, path),
-            Type::Choice { cases, .. } => cases.iter().find_map(|(_, case)| self.locate(case, place, path)),
+            Type::Choice { cases, .. } => {
+                cases.iter().find_map(|(_, case)| self.locate(case, place, path))
+            }
             Type::Struct(layout) => {
                 let (ty, place) = Siblings::Fields(layout, place).find(field)?;
                 self.locate(ty, place, rest)
@@ -238,10 +253,18 @@ fn text_at(pointer: Place) -> Read {
 
 fn flags(meaning: Meaning, class: Class, shown: bool) -> u16 {
     match meaning {
-        Meaning::LoadModule | Meaning::LoadLibrary | Meaning::AddLinkInput if shown => Plan::HOLD_AT_ENTRY,
+        Meaning::LoadModule | Meaning::LoadLibrary | Meaning::AddLinkInput if shown => {
+            Plan::HOLD_AT_ENTRY
+        }
         Meaning::CompleteLink if shown => Plan::HOLD_AT_RETURN,
         Meaning::LookUpKernel | Meaning::LookUpSymbol => Plan::HOLD_FOR_LONG_TEXT,
-        _ if matches!(class, Class::Launch | Class::Copy | Class::Stream | Class::Sync | Class::Query) => Plan::BULK,
+        _ if matches!(
+            class,
+            Class::Launch | Class::Copy | Class::Stream | Class::Sync | Class::Query
+        ) =>
+        {
+            Plan::BULK
+        }
         _ => 0,
     }
 }
@@ -257,8 +280,14 @@ mod tests {
 
     #[test]
     fn dim3_takes_two_registers() {
-        assert_eq!(places("hipLaunchKernel", Abi::SystemV), [(0, 8), (0, 16), (0, 32), (0, 48), (1, 0), (1, 8)]);
-        assert_eq!(places("hipLaunchKernel", Abi::Aapcs64), [(0, 8), (0, 16), (0, 32), (0, 48), (0, 56), (0, 64)]);
+        assert_eq!(
+            places("hipLaunchKernel", Abi::SystemV),
+            [(0, 8), (0, 16), (0, 32), (0, 48), (1, 0), (1, 8)]
+        );
+        assert_eq!(
+            places("hipLaunchKernel", Abi::Aapcs64),
+            [(0, 8), (0, 16), (0, 32), (0, 48), (0, 56), (0, 64)]
+        );
     }
 
     #[test]
@@ -275,7 +304,11 @@ mod tests {
                 for ((name, ty), place) in function.parameters.iter().zip(&probed.places) {
                     use Type::*;
                     if matches!(ty, Text | OutText | In(_) | Out(_) | InArray(..) | OutArray(..)) {
-                        assert!(probed.target_of(place.unwrap()).is_some(), "{}: {name}", function.name);
+                        assert!(
+                            probed.target_of(place.unwrap()).is_some(),
+                            "{}: {name}",
+                            function.name
+                        );
                     }
                 }
             }

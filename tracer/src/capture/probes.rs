@@ -7,15 +7,16 @@ use super::target::{FileKey, Mapping, Target};
 use crate::api::{self, Api, Selection};
 use anyhow::{Context, Result};
 use aya::maps::{Array, MapData};
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use tracer_common::Plan;
 
-/// Files known to need no probes are looked at afresh beyond this many.
-const MAX_ORDINARY_FILES: usize = 1 << 16;
+/// Beyond this many, mapped files are looked at afresh.
+const MAX_MAPPED_FILES: usize = 1 << 16;
 const LINKS_CLOSED_AT_ONCE: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,20 +46,27 @@ pub struct Probes {
     plans: Array<MapData, Plan>,
     plan_ids: HashMap<String, u32>,
     registry: Arc<Registry>,
-    probeable: HashMap<(String, u64), Probeable>,
-    ordinary: HashSet<FileKey>,
+    probeable: HashMap<Inode, Probeable>,
+    /// `None` for a file that needs no probes.
+    mapped: HashMap<FileKey, Option<Inode>>,
     /// By process, or under `None` for all of them.
-    links: HashMap<Option<u32>, HashMap<(String, u64), Links>>,
+    links: HashMap<Option<u32>, HashMap<Inode, Links>>,
     links_made: u64,
     closer: Closer,
 }
 
-fn inode(file: &FileKey) -> (String, u64) {
-    (file.device.clone(), file.inode)
-}
+/// A file's device and inode. They stay its own, since a probeable file is kept open.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Inode(u64, u64);
 
 impl Probes {
-    pub fn new(programs: Programs, plans: Array<MapData, Plan>, registry: Arc<Registry>, selection: Selection, scope: Scope) -> Self {
+    pub fn new(
+        programs: Programs,
+        plans: Array<MapData, Plan>,
+        registry: Arc<Registry>,
+        selection: Selection,
+        scope: Scope,
+    ) -> Self {
         Self {
             programs,
             scope,
@@ -67,56 +75,74 @@ impl Probes {
             plan_ids: HashMap::default(),
             registry,
             probeable: HashMap::default(),
-            ordinary: HashSet::default(),
+            mapped: HashMap::default(),
             links: HashMap::default(),
             links_made: 0,
             closer: Closer::start(),
         }
     }
 
-    /// What a mapped file is to us. The first time, this reads it.
-    pub fn role(&mut self, target: Target, mapping: &Mapping) -> Result<Option<Role>> {
-        if self.ordinary.contains(&mapping.file) {
-            return Ok(None);
+    /// The file behind a mapping, if it needs probes. The first time, this reads it.
+    pub fn examine_mapped(&mut self, target: Target, mapping: &Mapping) -> Result<Option<Inode>> {
+        if let Some(known) = self.mapped.get(&mapping.file) {
+            return Ok(*known);
         }
-        if let Some(known) = self.probeable.get(&inode(&mapping.file)) {
-            return Ok(Some(known.role));
-        }
-        match target.open_mapped(mapping) {
-            Ok(file) => self.examine(&mapping.file, file),
-            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied && Role::of_name(&mapping.file.path).is_some() => {
+        let path = &mapping.file.path;
+        let examined = match target.open_mapped(mapping) {
+            Ok(file) => {
+                Role::of_file(path, &file).map(|role| self.examine(role, path, file)).transpose()
+            }
+            Err(error)
+                if error.kind() == std::io::ErrorKind::PermissionDenied
+                    && Role::of_name(path).is_some() =>
+            {
                 Err(error.into())
             }
             // It has been unmapped meanwhile, or is a device.
-            Err(_) => Ok(None),
+            Err(_) => return Ok(None),
+        };
+        if self.mapped.len() >= MAX_MAPPED_FILES {
+            self.mapped.clear();
         }
+        self.mapped.insert(mapping.file.clone(), examined.as_ref().ok().copied().flatten());
+        examined
     }
 
-    pub fn examine(&mut self, key: &FileKey, file: File) -> Result<Option<Role>> {
-        if self.ordinary.len() >= MAX_ORDINARY_FILES {
-            self.ordinary.clear();
+    pub fn examine(&mut self, role: Role, path: &str, file: File) -> Result<Inode> {
+        let inode = file.metadata().map(|metadata| Inode(metadata.dev(), metadata.ino()))?;
+        if !self.probeable.contains_key(&inode) {
+            let sites = match role {
+                Role::Loader => libraries::loader_sites(path, &file)?,
+                Role::Gpu(api) => self.function_sites(api, &file)?,
+            };
+            self.probeable.insert(inode, Probeable { role, file, sites });
         }
-        let Some(role) = Role::of_file(&key.path, &file) else {
-            self.ordinary.insert(key.clone());
-            return Ok(None);
-        };
-        let sites = match role {
-            Role::Loader => libraries::loader_site(&file).map(|site| vec![site]),
-            Role::Gpu(api) => self.function_sites(api, &file),
-        };
-        let sites = sites.inspect_err(|_| self.ordinary.extend([key.clone()]))?;
-        self.probeable.insert(inode(key), Probeable { role, file, sites });
-        Ok(Some(role))
+        Ok(inode)
+    }
+
+    pub fn role(&self, inode: Inode) -> Role {
+        self.probeable[&inode].role
     }
 
     fn function_sites(&mut self, api: Api, file: &File) -> Result<Vec<(u64, u64)>> {
-        let names_launches = api.functions().iter().any(|row| row.meaning.is_launch() && self.selection.includes(row.name));
-        let informs = |export: &str| names_launches && api::function(export).is_some_and(|row| row.meaning.informs_launches());
-        let mut exports = libraries::exports(file, |name| api.owns(name) && (self.selection.includes(name) || informs(name)))?;
+        let names_launches = api
+            .functions()
+            .iter()
+            .any(|row| row.meaning.is_launch() && self.selection.includes(row.name));
+        let informs = |export: &str| {
+            names_launches
+                && api::function(export).is_some_and(|row| row.meaning.informs_launches())
+        };
+        let mut exports = libraries::exports(file, |name| {
+            api.owns(name) && (self.selection.includes(name) || informs(name))
+        })?;
         // Aliases share their code, so one name has to stand for all. The longest is the newest.
-        exports.sort_by(|a, b| (a.probe_offset, b.name.len(), &b.name).cmp(&(b.probe_offset, a.name.len(), &a.name)));
+        exports.sort_by(|a, b| {
+            (a.probe_offset, b.name.len(), &b.name).cmp(&(b.probe_offset, a.name.len(), &a.name))
+        });
         exports.dedup_by_key(|export| export.probe_offset);
-        let functions = exports.iter().filter_map(|export| Some((export.probe_offset?, &export.name)));
+        let functions =
+            exports.iter().filter_map(|export| Some((export.probe_offset?, &export.name)));
         functions.map(|(offset, name)| Ok((offset, self.plan_id(api, name)?.into()))).collect()
     }
 
@@ -126,20 +152,23 @@ impl Probes {
         }
         let id = self.plan_ids.len() as u32;
         let probed = Probed::new(api, export, self.selection.includes(export), Abi::HOST);
-        let probed = self.registry.set(id, probed).with_context(|| format!("it has more than {id} functions"))?;
+        let probed = self
+            .registry
+            .set(id, probed)
+            .with_context(|| format!("it has more than {id} functions"))?;
         self.plans.set(id, probed.plan, 0)?;
         self.plan_ids.insert(export.to_owned(), id);
         Ok(id)
     }
 
-    /// Makes sure that a file which has a [`Role`] is probed in `pid`, and says since when.
-    pub fn cover(&mut self, pid: u32, file: &FileKey) -> Result<u64> {
-        let (owner, key) = ((self.scope == Scope::Process).then_some(pid), inode(file));
+    /// Makes sure that the file is probed in `pid`, and says since when.
+    pub fn cover(&mut self, pid: u32, key: Inode) -> Result<u64> {
+        let owner = (self.scope == Scope::Process).then_some(pid);
         let links = self.links.entry(owner).or_default();
         if let Some(existing) = links.get(&key) {
             return Ok(existing.since_ns);
         }
-        let Probeable { role, file, sites } = self.probeable.get(&key).context("it was not examined")?;
+        let Probeable { role, file, sites } = &self.probeable[&key];
         let mut made = Vec::new();
         let mut attach = |program: &super::multi_link::Program, sites: &[(u64, u64)]| {
             program.attach(file, sites, owner).map(|link| made.push(link))
@@ -149,9 +178,13 @@ impl Probes {
             Role::Gpu(_) if sites.is_empty() => Ok(()),
             Role::Gpu(_) => {
                 self.links_made += 1;
-                let marked: Vec<_> = sites.iter().map(|(offset, plan)| (*offset, plan | self.links_made << 32)).collect();
+                let marked: Vec<_> = sites
+                    .iter()
+                    .map(|(offset, plan)| (*offset, plan | self.links_made << 32))
+                    .collect();
                 // Returns first, so that no call is seen to start and then never to end.
-                attach(&self.programs.exit, sites).and_then(|()| attach(&self.programs.entry, &marked))
+                attach(&self.programs.exit, sites)
+                    .and_then(|()| attach(&self.programs.entry, &marked))
             }
         };
         if let Err(error) = attached {
@@ -191,7 +224,9 @@ impl Closer {
             while let Ok(first) = waiting.recv() {
                 // Links that close together share one grace period.
                 thread::scope(|scope| {
-                    let others = std::iter::from_fn(|| waiting.recv_timeout(std::time::Duration::from_millis(1)).ok());
+                    let others = std::iter::from_fn(|| {
+                        waiting.recv_timeout(std::time::Duration::from_millis(1)).ok()
+                    });
                     for link in std::iter::once(first).chain(others).take(LINKS_CLOSED_AT_ONCE) {
                         scope.spawn(move || drop(link));
                     }

@@ -4,7 +4,6 @@ use super::target::{Target, reopen_regular};
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,13 +29,23 @@ impl Rights {
         let assume = || {
             // SAFETY: the pointer and length are of one live slice. Unlike libc's wrapper, the
             // system call changes this thread alone.
-            let groups_set = unsafe { libc::syscall(libc::SYS_setgroups, self.groups.len(), self.groups.as_ptr()) == 0 };
+            let groups_set = unsafe {
+                libc::syscall(libc::SYS_setgroups, self.groups.len(), self.groups.as_ptr()) == 0
+            };
             // These report only the earlier id, so success shows in a second call.
-            let gid_set = [(); 2].map(|()| nix::unistd::setfsgid(self.gid.into()))[1].as_raw() == self.gid;
-            let uid_set = [(); 2].map(|()| nix::unistd::setfsuid(self.uid.into()))[1].as_raw() == self.uid;
-            if groups_set && gid_set && uid_set { work() } else { Err(io::Error::other("cannot take on the user's rights")) }
+            let gid_set =
+                [(); 2].map(|()| nix::unistd::setfsgid(self.gid.into()))[1].as_raw() == self.gid;
+            let uid_set =
+                [(); 2].map(|()| nix::unistd::setfsuid(self.uid.into()))[1].as_raw() == self.uid;
+            if groups_set && gid_set && uid_set {
+                work()
+            } else {
+                Err(io::Error::other("cannot take on the user's rights"))
+            }
         };
-        std::thread::scope(|scope| scope.spawn(assume).join().expect("opening a file does not panic"))
+        std::thread::scope(|scope| {
+            scope.spawn(assume).join().expect("opening a file does not panic")
+        })
     }
 }
 
@@ -45,19 +54,21 @@ pub fn resolve(target: Target, path: &str) -> io::Result<PathBuf> {
     if Path::new(path).is_absolute() {
         return Ok(path.into());
     }
-    let (root, directory) = (fs::read_link(target.path("root"))?, fs::read_link(target.path("cwd"))?);
+    let (root, directory) =
+        (fs::read_link(target.path("root"))?, fs::read_link(target.path("cwd"))?);
     Ok(Path::new("/").join(directory.strip_prefix(root).unwrap_or(&directory)).join(path))
 }
 
 /// Opens a path as the target would: within its root, with its rights, and only a regular file.
 pub fn open_as(target: Target, path: &Path) -> io::Result<File> {
-    let locate = |path: String| File::options().read(true).custom_flags(libc::O_PATH).open(path);
     let rights = Rights::of(target).ok_or_else(|| io::Error::other("the process has ended"))?;
-    if let Some(descriptor) = path.strip_prefix("/proc/self/fd").ok().and_then(|rest| rest.to_str()?.parse::<u32>().ok()) {
-        let located = locate(target.path(&format!("fd/{descriptor}")))?;
+    if let Some(descriptor) =
+        path.strip_prefix("/proc/self/fd").ok().and_then(|rest| rest.to_str()?.parse::<u32>().ok())
+    {
+        let located = target.locate(&format!("fd/{descriptor}"))?;
         return rights.exercise(|| reopen_regular(&located));
     }
-    let root = locate(target.path("root"))?;
+    let root = target.locate("root")?;
     let within_root = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS;
     let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(within_root);
     rights.exercise(|| reopen_regular(&openat2(&root, path, how)?.into()))

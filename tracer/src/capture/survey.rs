@@ -29,24 +29,46 @@ pub fn survey() -> Survey {
     let mut roles: HashMap<FileKey, Option<Role>> = HashMap::default();
     for process in Target::all() {
         let thread = process.live_thread();
-        let mappings = thread.mappings().inspect_err(|error| survey.unreadable += u64::from(error.kind() == ErrorKind::PermissionDenied));
+        let mappings = thread.mappings().inspect_err(|error| {
+            survey.unreadable += u64::from(error.kind() == ErrorKind::PermissionDenied)
+        });
         let api = |mapping: &Mapping| {
             let path = &mapping.file.path;
-            let examine = || Role::of_name(path).or_else(|| Role::of_file(path, &thread.open_mapped(mapping).ok()?));
+            let examine = || {
+                Role::of_name(path)
+                    .or_else(|| Role::of_file(path, &thread.open_mapped(mapping).ok()?))
+            };
             match roles.entry(mapping.file.clone()).or_insert_with(examine) {
                 Some(Role::Gpu(api)) => Some(*api),
                 _ => None,
             }
         };
-        let mut apis: Vec<Api> = mappings.iter().flatten().filter(|mapping| mapping.executable).filter_map(api).collect();
+        let mut apis: Vec<Api> = mappings
+            .iter()
+            .flatten()
+            .filter(|mapping| mapping.executable)
+            .filter_map(api)
+            .collect();
         apis.sort();
         apis.dedup();
         if !apis.is_empty() {
             let identity = thread.identity();
-            let name = |uid: u32| nix::unistd::User::from_uid(uid.into()).ok().flatten().map_or(uid.to_string(), |user| user.name);
+            let name = |uid: u32| {
+                nix::unistd::User::from_uid(uid.into())
+                    .ok()
+                    .flatten()
+                    .map_or(uid.to_string(), |user| user.name)
+            };
             let user = process.status().and_then(|status| status.number("Uid")).map(name);
             let (container, rank, command) = (identity.container, identity.rank, identity.command);
-            survey.processes.push(GpuProcess { pid: process.0, user, apis, container, rank, command });
+            survey.processes.push(GpuProcess {
+                pid: process.0,
+                user,
+                apis,
+                container,
+                rank,
+                command,
+            });
         }
     }
     survey

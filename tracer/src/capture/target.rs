@@ -9,8 +9,14 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
-const RANK_VARIABLES: [&str; 6] =
-    ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "MV2_COMM_WORLD_RANK", "SLURM_PROCID"];
+const RANK_VARIABLES: [&str; 6] = [
+    "RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "PMIX_RANK",
+    "PMI_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "SLURM_PROCID",
+];
 
 /// A process, or one of its threads.
 #[derive(Clone, Copy)]
@@ -48,7 +54,10 @@ impl Status {
     }
 
     pub fn numbers(&self, name: &str) -> impl Iterator<Item = u32> {
-        self.field(name).unwrap_or_default().split_whitespace().filter_map(|number| number.parse().ok())
+        self.field(name)
+            .unwrap_or_default()
+            .split_whitespace()
+            .filter_map(|number| number.parse().ok())
     }
 
     pub fn number(&self, name: &str) -> Option<u32> {
@@ -57,7 +66,8 @@ impl Status {
 
     /// A zombie that has other threads is only a main thread that has exited.
     pub fn has_ended(&self) -> bool {
-        self.field("State").is_some_and(|state| state.starts_with(['Z', 'X'])) && self.number("Threads") <= Some(1)
+        self.field("State").is_some_and(|state| state.starts_with(['Z', 'X']))
+            && self.number("Threads") <= Some(1)
     }
 }
 
@@ -82,23 +92,37 @@ impl Target {
         self.text("status").ok().map(Status)
     }
 
+    pub fn has_ended(self) -> bool {
+        self.status().is_none_or(|status| status.has_ended())
+    }
+
+    pub fn ns_pid(self) -> Option<u32> {
+        self.status()?.numbers("NSpid").last()
+    }
+
     /// A thread that still has the address space, which the main one loses when it exits.
     pub fn live_thread(self) -> Self {
         let has_memory = |thread: &Self| fs::read_link(thread.path("exe")).is_ok();
-        std::iter::once(self).chain(numbered_entries(&self.path("task"))).find(has_memory).unwrap_or(self)
+        std::iter::once(self)
+            .chain(numbered_entries(&self.path("task")))
+            .find(has_memory)
+            .unwrap_or(self)
     }
 
     /// The first of these variables that the process was started with.
     pub fn variable(self, names: &[&str]) -> Option<String> {
         let environment = self.text("environ").ok()?;
-        let value = |name: &&str| environment.split('\0').find_map(|entry| entry.strip_prefix(*name)?.strip_prefix('='));
+        let value = |name: &&str| {
+            environment.split('\0').find_map(|entry| entry.strip_prefix(*name)?.strip_prefix('='))
+        };
         names.iter().find_map(value).map(str::to_owned)
     }
 
     pub fn identity(self) -> Identity {
         let command = self.text("cmdline").ok().filter(|line| !line.is_empty());
         Identity {
-            command: command.map(|line| line.trim_end_matches('\0').split('\0').map(str::to_owned).collect()),
+            command: command
+                .map(|line| line.trim_end_matches('\0').split('\0').map(str::to_owned).collect()),
             container: self.text("cgroup").ok().as_deref().and_then(container_id),
             rank: self.variable(&RANK_VARIABLES).and_then(|rank| rank.trim().parse().ok()),
         }
@@ -112,8 +136,12 @@ impl Target {
     /// The very file behind a mapping, though it be deleted or in another mount namespace.
     pub fn open_mapped(self, mapping: &Mapping) -> io::Result<File> {
         let Range { start, end } = mapping.addresses;
-        let entry = self.path(&format!("map_files/{start:x}-{end:x}"));
-        reopen_regular(&File::options().read(true).custom_flags(libc::O_PATH).open(entry)?)
+        reopen_regular(&self.locate(&format!("map_files/{start:x}-{end:x}"))?)
+    }
+
+    /// An `O_PATH` descriptor for what one of the process's links in `/proc` leads to.
+    pub fn locate(self, entry: &str) -> io::Result<File> {
+        File::options().read(true).custom_flags(libc::O_PATH).open(self.path(entry))
     }
 
     /// The string at `address`, if it ends within `limit` bytes.
@@ -130,8 +158,12 @@ impl Target {
 impl Source for Target {
     fn read(&self, address: u64, len: usize) -> Cow<'_, [u8]> {
         let mut bytes = vec![0; len];
-        let (pid, remote) = (nix::unistd::Pid::from_raw(self.0 as i32), RemoteIoVec { base: address as usize, len });
-        let copied = process_vm_readv(pid, &mut [IoSliceMut::new(&mut bytes)], &[remote]).unwrap_or(0);
+        let (pid, remote) = (
+            nix::unistd::Pid::from_raw(self.0 as i32),
+            RemoteIoVec { base: address as usize, len },
+        );
+        let copied =
+            process_vm_readv(pid, &mut [IoSliceMut::new(&mut bytes)], &[remote]).unwrap_or(0);
         bytes.truncate(copied);
         Cow::Owned(bytes)
     }
@@ -142,7 +174,9 @@ impl Source for File {
     fn read(&self, offset: u64, len: usize) -> Cow<'_, [u8]> {
         let mut bytes = vec![0; len];
         let mut filled = 0;
-        while let Ok(count @ 1..) = self.read_at(&mut bytes[filled..], offset.saturating_add(filled as u64)) {
+        while let Ok(count @ 1..) =
+            self.read_at(&mut bytes[filled..], offset.saturating_add(filled as u64))
+        {
             filled += count;
             if filled == len {
                 break;
@@ -169,8 +203,10 @@ fn numbered_entries(folder: &str) -> impl Iterator<Item = Target> + use<> {
 fn parse_mapping(line: &str) -> Option<Mapping> {
     let mut fields = line.splitn(6, ' ');
     let hex = |digits| u64::from_str_radix(digits, 16).ok();
-    let ((start, end), permissions, offset) = (fields.next()?.split_once('-')?, fields.next()?, fields.next()?);
-    let (device, inode) = (fields.next()?, fields.next()?.parse().ok().filter(|inode| *inode != 0)?);
+    let ((start, end), permissions, offset) =
+        (fields.next()?.split_once('-')?, fields.next()?, fields.next()?);
+    let (device, inode) =
+        (fields.next()?, fields.next()?.parse().ok().filter(|inode| *inode != 0)?);
     Some(Mapping {
         addresses: hex(start)?..hex(end)?,
         writable: permissions.contains('w'),
@@ -182,7 +218,10 @@ fn parse_mapping(line: &str) -> Option<Mapping> {
 
 /// Docker, containerd, CRI-O and Podman all name a container's cgroup after its 64-digit id.
 fn container_id(cgroups: &str) -> Option<String> {
-    cgroups.split(|c: char| !c.is_ascii_hexdigit()).rfind(|word| word.len() == 64).map(str::to_owned)
+    cgroups
+        .split(|c: char| !c.is_ascii_hexdigit())
+        .rfind(|word| word.len() == 64)
+        .map(str::to_owned)
 }
 
 #[cfg(test)]
@@ -191,16 +230,24 @@ mod tests {
 
     #[test]
     fn a_mapped_path_keeps_its_spaces() {
-        let mapping = parse_mapping("7f00-7f80 r-xp 00001000 fe:00 42     /my libs/libcuda.so.1 (deleted)").unwrap();
+        let mapping =
+            parse_mapping("7f00-7f80 r-xp 00001000 fe:00 42     /my libs/libcuda.so.1 (deleted)")
+                .unwrap();
         assert_eq!(mapping.file.path, "/my libs/libcuda.so.1 (deleted)");
-        assert_eq!((mapping.addresses, mapping.offset, mapping.executable), (0x7f00..0x7f80, 0x1000, true));
+        assert_eq!(
+            (mapping.addresses, mapping.offset, mapping.executable),
+            (0x7f00..0x7f80, 0x1000, true)
+        );
         assert_eq!(parse_mapping("7f00-7f80 rw-p 00000000 00:00 0     [heap]"), None);
     }
 
     #[test]
     fn containers_are_found_by_their_cgroup() {
         let id = "0123456789abcdef".repeat(4);
-        assert_eq!(container_id(&format!("0::/kubepods.slice/pod12_ab.slice/cri-containerd-{id}.scope\n")), Some(id));
+        assert_eq!(
+            container_id(&format!("0::/kubepods.slice/pod12_ab.slice/cri-containerd-{id}.scope\n")),
+            Some(id)
+        );
         assert_eq!(container_id("0::/user.slice/session-3.scope\n"), None);
     }
 }

@@ -3,10 +3,12 @@
 use super::kernel;
 use super::libraries::{self, Role};
 use super::mailbox::Mailbox;
-use super::probes::Probes;
-use super::target::{FileKey, Identity, Mapping, Target};
+use super::probes::{Inode, Probes, Scope};
+use super::target::{Identity, Mapping, Target};
 use crate::event::{Change, Event, Library, Notice, Process};
+use anyhow::{Result, ensure};
 use foldhash::{HashMap, HashSet};
+use std::fs::File;
 use std::sync::Arc;
 
 #[derive(Default)]
@@ -18,8 +20,9 @@ struct Traced {
     starting: bool,
     /// Without a probed loader, nothing tells of a new library but looking.
     loader_since_ns: Option<u64>,
-    seen: HashSet<FileKey>,
+    seen: HashSet<Inode>,
     libraries: Vec<Library>,
+    went_unseen: bool,
 }
 
 pub struct Tree {
@@ -47,26 +50,31 @@ impl Tree {
         let (target, since_ns) = (Target(pid), self.mailbox.epoch_ns);
         let parent = target.status().and_then(|status| status.number("PPid"));
         let identity = target.live_thread().identity();
-        self.traced.insert(pid, Traced { ns_pid: ns_pid(target), parent, identity, ..Traced::default() });
+        self.traced
+            .insert(pid, Traced { ns_pid: target.ns_pid(), parent, identity, ..Traced::default() });
         self.announce(pid, since_ns, Change::Attach, None);
         self.scan_running(pid, since_ns);
     }
 
-    pub fn fork(&mut self, pid: u32, parent_pid: u32, ts_ns: u64) {
+    pub fn fork(&mut self, pid: u32, ns_pid: Option<u32>, parent_pid: u32, ts_ns: u64) {
         if self.contains(pid) {
             // It was forked while the attach was looking for children.
             return;
         }
-        let mut child = Traced { ns_pid: ns_pid(Target(pid)), parent: Some(parent_pid), ..Traced::default() };
+        let mut child = Traced { ns_pid, parent: Some(parent_pid), ..Traced::default() };
         let Some(parent) = self.traced.get(&parent_pid) else {
             self.traced.insert(pid, Traced { starting: true, ..child });
             return;
         };
         child.identity = parent.identity.clone();
-        let inherits_probes = self.probes.scope == super::probes::Scope::File;
+        let inherits_probes = self.probes.scope == Scope::File;
         if inherits_probes {
             (child.loader_since_ns, child.seen) = (parent.loader_since_ns, parent.seen.clone());
-            let inherited = |library: &Library| Library { ts_ns: self.mailbox.relative(ts_ns), pid, ..library.clone() };
+            let inherited = |library: &Library| Library {
+                ts_ns: self.mailbox.relative(ts_ns),
+                pid,
+                ..library.clone()
+            };
             child.libraries = parent.libraries.iter().map(inherited).collect();
         }
         let libraries = child.libraries.clone();
@@ -78,17 +86,20 @@ impl Tree {
         }
     }
 
-    pub fn exec(&mut self, pid: u32, ts_ns: u64, by_other_thread: bool) {
+    pub fn exec(&mut self, pid: u32, identity: Identity, ts_ns: u64, by_other_thread: bool) {
         let Some(old) = self.traced.remove(&pid) else { return };
         if by_other_thread {
             // A link belongs to the task that was the main thread.
             self.probes.release(pid);
         }
-        let identity = Target(pid).identity();
-        self.traced.insert(pid, Traced { ns_pid: old.ns_pid, parent: old.parent, identity, ..Traced::default() });
+        self.traced.insert(
+            pid,
+            Traced { ns_pid: old.ns_pid, parent: old.parent, identity, ..Traced::default() },
+        );
         self.announce(pid, ts_ns, if old.starting { Change::Start } else { Change::Exec }, None);
         self.scan_loaders(pid, Target(pid));
-        let loader_will_tell = self.traced[&pid].loader_since_ns.is_some_and(|since_ns| since_ns < ts_ns);
+        let loader_will_tell =
+            self.traced[&pid].loader_since_ns.is_some_and(|since_ns| since_ns < ts_ns);
         if !loader_will_tell {
             self.scan(pid, Target(pid), ts_ns, &|| false);
         }
@@ -104,7 +115,10 @@ impl Tree {
 
     /// Looks for libraries in the processes whose loader would not tell of them.
     pub fn poll_unwatched(&mut self, now_ns: u64) {
-        let unwatched = self.traced.iter().filter(|(_, traced)| traced.loader_since_ns.is_none() && !traced.starting);
+        let unwatched = self
+            .traced
+            .iter()
+            .filter(|(_, traced)| traced.loader_since_ns.is_none() && !traced.starting);
         for pid in unwatched.map(|(pid, _)| *pid).collect::<Vec<_>>() {
             self.scan_running(pid, now_ns);
         }
@@ -118,74 +132,120 @@ impl Tree {
     }
 
     fn scan_loaders(&mut self, pid: u32, thread: Target) {
-        let mappings = thread.mappings().unwrap_or_default();
-        let is_loader = |mapping: &&Mapping| mapping.executable && Role::of_name(&mapping.file.path) == Some(Role::Loader);
-        for mapping in mappings.iter().filter(is_loader) {
-            self.probe(pid, thread, mapping, 0);
-        }
-    }
-
-    pub fn libraries_changed(&mut self, pid: u32, thread: Target, ts_ns: u64, is_held: &dyn Fn() -> bool) {
-        self.scan(pid, thread, ts_ns, is_held);
-        // What the process mapped cannot be learnt once it is gone.
-        let is_gone = || thread.mappings().is_err() || Target(pid).status().is_none_or(|status| status.has_ended());
-        if !is_held() && is_gone() && self.traced.get(&pid).is_some_and(|traced| traced.libraries.is_empty()) {
-            let message = "it loaded a library and ended while gputrace was not running, so calls may have been missed".into();
-            self.mailbox.post(ts_ns, Event::Notice(Notice { ts_ns: self.mailbox.relative(ts_ns), pid: Some(pid), message }));
-        }
+        let is_loader = |mapping: &Mapping| Role::of_name(&mapping.file.path) == Some(Role::Loader);
+        self.scan_where(pid, thread, 0, &|| false, is_loader);
     }
 
     /// Probes what the process has mapped. Probes placed after `since_ns` are late, unless the
     /// thread that loaded the library `is_held`.
-    fn scan(&mut self, pid: u32, thread: Target, since_ns: u64, is_held: &dyn Fn() -> bool) {
-        let mut found = Vec::new();
-        for mapping in thread.mappings().unwrap_or_default().iter().filter(|mapping| mapping.executable) {
-            found.extend(self.probe(pid, thread, mapping, since_ns));
-        }
-        for mut library in found {
-            library.late &= !is_held();
-            self.traced.entry(pid).or_default().libraries.push(library.clone());
-            self.mailbox.post(since_ns, Event::Library(library));
+    pub fn scan(&mut self, pid: u32, thread: Target, since_ns: u64, is_held: &dyn Fn() -> bool) {
+        self.scan_where(pid, thread, since_ns, is_held, |_| true);
+    }
+
+    fn scan_where(
+        &mut self,
+        pid: u32,
+        thread: Target,
+        since_ns: u64,
+        is_held: &dyn Fn() -> bool,
+        wanted: fn(&Mapping) -> bool,
+    ) {
+        for mapping in thread
+            .mappings()
+            .unwrap_or_default()
+            .iter()
+            .filter(|mapping| mapping.executable && wanted(mapping))
+        {
+            if let Some(examined) = self.probes.examine_mapped(thread, mapping).transpose() {
+                self.probe(pid, &mapping.file.path, examined, since_ns, is_held);
+            }
         }
     }
 
-    fn probe(&mut self, pid: u32, thread: Target, mapping: &Mapping, since_ns: u64) -> Option<Library> {
-        let traced = self.traced.get_mut(&pid).filter(|traced| !traced.seen.contains(&mapping.file))?;
-        let path = &mapping.file.path;
-        let covered = self.probes.role(thread, mapping).and_then(|role| {
-            let Some(role) = role else { return Ok(None) };
-            traced.seen.insert(mapping.file.clone());
-            let is_filtered = || thread.status().and_then(|status| status.number("Seccomp")) != Some(0);
-            anyhow::ensure!(
+    /// Probes a library that the process is about to map.
+    pub fn prepare(
+        &mut self,
+        pid: u32,
+        (role, path, file): (Role, String, File),
+        since_ns: u64,
+        is_held: &dyn Fn() -> bool,
+    ) {
+        let examined = self.probes.examine(role, &path, file);
+        self.probe(pid, &path, examined, since_ns, is_held);
+    }
+
+    /// A thread went on without waiting for an answer.
+    pub fn missed(&mut self, pid: u32, ts_ns: u64) {
+        self.scan_running(pid, ts_ns);
+        // What a process mapped cannot be learnt once it is gone.
+        if Target(pid).has_ended()
+            && self
+                .traced
+                .get_mut(&pid)
+                .is_some_and(|it| !std::mem::replace(&mut it.went_unseen, true))
+        {
+            self.warn(pid, ts_ns, "it loaded libraries and ended while gputrace was not running, so calls may have been missed".into());
+        }
+    }
+
+    fn probe(
+        &mut self,
+        pid: u32,
+        path: &str,
+        examined: Result<Inode>,
+        since_ns: u64,
+        is_held: &dyn Fn() -> bool,
+    ) {
+        let Some(traced) = self.traced.get_mut(&pid) else { return };
+        if examined.as_ref().is_ok_and(|inode| !traced.seen.insert(*inode)) {
+            return;
+        }
+        let covered = examined.and_then(|inode| {
+            let role = self.probes.role(inode);
+            let is_filtered =
+                || Target(pid).status().and_then(|status| status.number("Seccomp")) != Some(0);
+            ensure!(
                 !(self.avoid_seccomp && role != Role::Loader && is_filtered()),
                 "this kernel's return probes could get the process killed by its seccomp filter; \
                  Linux 6.12.14, 6.13.3 and 6.14 are safe"
             );
-            Ok(Some((role, self.probes.cover(pid, &mapping.file)?)))
+            Ok((role, self.probes.cover(pid, inode)?))
         });
-        let ts_ns = self.mailbox.relative(since_ns);
         match covered {
-            Ok(None) => {}
-            Ok(Some((Role::Loader, probed_ns))) => traced.loader_since_ns = Some(probed_ns),
-            Ok(Some((Role::Gpu(api), probed_ns))) => {
-                let (version, late) = (libraries::version(path), probed_ns > since_ns);
-                return Some(Library { ts_ns, pid, api, path: path.clone(), version, late });
+            Ok((Role::Loader, probed_ns)) => traced.loader_since_ns = Some(probed_ns),
+            Ok((Role::Gpu(api), probed_ns)) => {
+                let (version, late) =
+                    (libraries::version(path), probed_ns > since_ns && !is_held());
+                let library = Library {
+                    ts_ns: self.mailbox.relative(since_ns),
+                    pid,
+                    api,
+                    path: path.into(),
+                    version,
+                    late,
+                };
+                traced.libraries.push(library.clone());
+                self.mailbox.post(since_ns, Event::Library(library));
             }
-            Err(_) if thread.status().is_none_or(|status| status.has_ended()) => {}
-            Err(error) => {
-                traced.seen.insert(mapping.file.clone());
-                let message = format!("cannot trace {path}: {error:#}");
-                self.mailbox.post(since_ns, Event::Notice(Notice { ts_ns, pid: Some(pid), message }));
-            }
+            Err(_) if Target(pid).has_ended() => {}
+            Err(error) => self.warn(pid, since_ns, format!("cannot trace {path}: {error:#}")),
         }
-        None
+    }
+
+    fn warn(&self, pid: u32, ts_ns: u64, message: String) {
+        self.mailbox.post(
+            ts_ns,
+            Event::Notice(Notice { ts_ns: self.mailbox.relative(ts_ns), pid: Some(pid), message }),
+        );
     }
 
     fn announce(&self, pid: u32, ts_ns: u64, change: Change, wait_status: Option<u32>) {
         let traced = &self.traced[&pid];
         let Identity { command, container, rank } = traced.identity.clone();
         let wait_status = wait_status.map(|status| status as i32);
-        let signal = wait_status.filter(|status| libc::WIFSIGNALED(*status)).map(|status| libc::WTERMSIG(status));
+        let signal = wait_status
+            .filter(|status| libc::WIFSIGNALED(*status))
+            .map(|status| libc::WTERMSIG(status));
         let process = Process {
             ts_ns: self.mailbox.relative(ts_ns),
             pid,
@@ -195,13 +255,11 @@ impl Tree {
             command,
             container,
             rank,
-            exit_status: signal.map(|signal| 128 + signal).or(wait_status.map(|status| libc::WEXITSTATUS(status))),
+            exit_status: signal
+                .map(|signal| 128 + signal)
+                .or(wait_status.map(|status| libc::WEXITSTATUS(status))),
             signal,
         };
         self.mailbox.post(ts_ns, Event::Process(process));
     }
-}
-
-fn ns_pid(target: Target) -> Option<u32> {
-    target.status()?.numbers("NSpid").last()
 }

@@ -17,9 +17,15 @@ Examples:
 /// strace for GPU programs: traces CUDA and HIP calls, and rebuilds what they did
 #[derive(Parser)]
 #[command(version, after_help = EXAMPLES, max_term_width = 100, arg_required_else_help = true)]
-#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true, disable_help_subcommand = true)]
+#[command(
+    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true,
+    disable_help_subcommand = true
+)]
 #[command(subcommand_value_name = "SUBCOMMAND", subcommand_help_heading = "Subcommands")]
-#[command(override_usage = "gputrace [OPTIONS] -p PID[,PID...]\n       gputrace [OPTIONS] -- COMMAND...\n       gputrace SUBCOMMAND ...")]
+#[command(
+    override_usage = "gputrace [OPTIONS] -p PID[,PID...]\n       gputrace [OPTIONS] -- COMMAND...\n       gputrace SUBCOMMAND ..."
+)]
 pub struct Arguments {
     #[command(subcommand)]
     pub action: Option<Action>,
@@ -69,7 +75,9 @@ pub enum Action {
         json: bool,
     },
     /// Summarise recordings
-    #[command(after_help = "Examples:\n  gputrace report run.jsonl.zst\n  gputrace report --json rank*.jsonl | jq '.processes[].memory'")]
+    #[command(
+        after_help = "Examples:\n  gputrace report run.jsonl.zst\n  gputrace report --json rank*.jsonl | jq '.processes[].memory'"
+    )]
     Report {
         /// Recordings, or - for stdin
         #[arg(required = true, value_name = "FILE")]

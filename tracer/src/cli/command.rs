@@ -39,7 +39,11 @@ pub fn program(command: &[OsString]) -> PathBuf {
 }
 
 /// `mask` is the signal mask that gputrace itself was started with.
-pub fn start(command: &[OsString], stdout_to_stderr: bool, mask: SigSet) -> Result<Child, NotStarted> {
+pub fn start(
+    command: &[OsString],
+    stdout_to_stderr: bool,
+    mask: SigSet,
+) -> Result<Child, NotStarted> {
     let mut child = Command::new(&command[0]);
     child.args(&command[1..]);
     if stdout_to_stderr {
@@ -50,7 +54,11 @@ pub fn start(command: &[OsString], stdout_to_stderr: bool, mask: SigSet) -> Resu
         child.env("HOME", &account.dir).env("USER", &account.name).env("LOGNAME", &account.name);
     }
     let rights = invoker.map(|invoker| invoker.rights);
-    let groups: Vec<Gid> = rights.iter().flat_map(|rights| &rights.groups).map(|group| Gid::from_raw(*group)).collect();
+    let groups: Vec<Gid> = rights
+        .iter()
+        .flat_map(|rights| &rights.groups)
+        .map(|group| Gid::from_raw(*group))
+        .collect();
     let prepare = move || {
         if let Some(rights) = &rights {
             unistd::setgroups(&groups)?;

@@ -30,15 +30,24 @@ impl Elevated {
     /// `mask` is the signal mask for sudo, whose password prompt must be interruptible.
     pub fn start(request: &Request, mask: SigSet) -> Result<Self> {
         let private = <std::fs::Permissions as std::os::unix::fs::PermissionsExt>::from_mode(0o700);
-        let folder = tempfile::Builder::new().prefix("gputrace-").permissions(private).tempdir_in("/tmp")?;
+        let folder =
+            tempfile::Builder::new().prefix("gputrace-").permissions(private).tempdir_in("/tmp")?;
         let path = folder.path().join("socket");
         let listener = UnixListener::bind(&path)?;
         let mut sudo = Command::new("sudo");
-        sudo.arg(std::env::current_exe()?).arg("elevated-capture").arg(&path).stdin(Stdio::null()).stdout(Stdio::null());
+        sudo.arg(std::env::current_exe()?)
+            .arg("elevated-capture")
+            .arg(&path)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null());
         // SAFETY: between fork and exec the closure makes one system call.
         unsafe { sudo.pre_exec(move || Ok(mask.thread_set_mask()?)) };
-        let status = sudo.status().context("cannot run sudo: install it, or run gputrace as root")?;
-        ensure!(status.success(), "sudo did not start the capture ({status}): get sudo rights, or run gputrace as root");
+        let status =
+            sudo.status().context("cannot run sudo: install it, or run gputrace as root")?;
+        ensure!(
+            status.success(),
+            "sudo did not start the capture ({status}): get sudo rights, or run gputrace as root"
+        );
 
         listener.set_nonblocking(true)?;
         let (mut socket, _) = listener.accept().context("the elevated capture did not connect")?;
@@ -47,7 +56,9 @@ impl Elevated {
         read_line::<Result<(), String>>(&mut replies).context(GONE)?.map_err(anyhow::Error::msg)?;
 
         let (queue, events) = mpsc::sync_channel(QUEUED_EVENTS);
-        std::thread::spawn(move || Reader::new(replies).into_iter().flatten().try_for_each(|event| queue.send(event).ok()));
+        std::thread::spawn(move || {
+            Reader::new(replies).into_iter().flatten().try_for_each(|event| queue.send(event).ok())
+        });
         Ok(Self { socket, events })
     }
 }
@@ -55,7 +66,9 @@ impl Elevated {
 impl Source for Elevated {
     fn poll(&mut self, emit: Emit) -> Result<()> {
         match self.events.recv_timeout(PAUSE) {
-            Ok(first) => std::iter::once(first).chain(self.events.try_iter().take(QUEUED_EVENTS)).try_for_each(|event| event.map(&mut *emit)),
+            Ok(first) => std::iter::once(first)
+                .chain(self.events.try_iter().take(QUEUED_EVENTS))
+                .try_for_each(|event| event.map(&mut *emit)),
             Err(RecvTimeoutError::Timeout) => Ok(()),
             Err(RecvTimeoutError::Disconnected) => bail!(GONE),
         }
@@ -79,7 +92,8 @@ pub fn serve(path: &Path) -> Result<()> {
     // Only the other half decides when to stop; sudo's exit may even bring a SIGHUP.
     SigSet::all().thread_block()?;
     nix::unistd::daemon(true, false)?;
-    let capture = read_line(&mut BufReader::new(&socket)).and_then(|request| Capture::start(&request));
+    let capture =
+        read_line(&mut BufReader::new(&socket)).and_then(|request| Capture::start(&request));
     write_json(&mut socket, &capture.as_ref().map(|_| ()).map_err(|error| format!("{error:#}")))?;
 
     let mut capture = Box::new(capture?);

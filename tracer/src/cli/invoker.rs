@@ -19,9 +19,13 @@ impl Invoker {
         let id = |name| std::env::var(name).ok()?.parse::<u32>().ok();
         let uid = id("SUDO_UID").filter(|uid| *uid != 0 && unistd::geteuid().is_root())?;
         let account = User::from_uid(Uid::from_raw(uid)).ok().flatten();
-        let gid = id("SUDO_GID").or(account.as_ref().map(|account| account.gid.as_raw())).unwrap_or(uid);
-        let listed = account.as_ref().and_then(|it| unistd::getgrouplist(&CString::new(&*it.name).ok()?, Gid::from_raw(gid)).ok());
-        let groups = listed.map_or(vec![gid], |groups| groups.iter().map(|group| group.as_raw()).collect());
+        let gid =
+            id("SUDO_GID").or(account.as_ref().map(|account| account.gid.as_raw())).unwrap_or(uid);
+        let listed = account.as_ref().and_then(|it| {
+            unistd::getgrouplist(&CString::new(&*it.name).ok()?, Gid::from_raw(gid)).ok()
+        });
+        let groups =
+            listed.map_or(vec![gid], |groups| groups.iter().map(|group| group.as_raw()).collect());
         Some(Self { rights: Rights { uid, gid, groups }, account })
     }
 }
@@ -36,7 +40,9 @@ pub struct ReservedFile {
 impl ReservedFile {
     pub fn open(path: &Path) -> Result<Self> {
         let open = |flags| match File::options().write(true).custom_flags(flags).open(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok((File::create_new(path)?, true)),
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Ok((File::create_new(path)?, true))
+            }
             opened => opened.map(|file| (file, false)),
         };
         let opened = match Invoker::under_sudo() {
@@ -53,7 +59,9 @@ impl ReservedFile {
                 Ok((file, created))
             }),
         };
-        let (file, created) = opened.with_context(|| format!("cannot write {}; choose another path for -o", path.display()))?;
+        let (file, created) = opened.with_context(|| {
+            format!("cannot write {}; choose another path for -o", path.display())
+        })?;
         Ok(Self { path: path.into(), file: Some(file), created })
     }
 

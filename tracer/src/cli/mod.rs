@@ -23,12 +23,15 @@ const CANNOT_DO_THE_JOB: u8 = 2;
 const CANNOT_RUN_THE_COMMAND: u8 = 125;
 
 pub fn main() -> ExitCode {
-    let has_command = std::env::args_os().nth(1).is_some_and(|first| first.as_encoded_bytes().starts_with(b"-"))
-        && std::env::args_os().skip_while(|argument| argument != "--").count() > 1;
+    let has_command =
+        std::env::args_os().nth(1).is_some_and(|first| first.as_encoded_bytes().starts_with(b"-"))
+            && std::env::args_os().skip_while(|argument| argument != "--").count() > 1;
     let failure = if has_command { CANNOT_RUN_THE_COMMAND } else { CANNOT_DO_THE_JOB };
     let outcome = match Arguments::try_parse() {
         Ok(arguments) => run(arguments),
-        Err(usage) => usage.print().map(|()| if usage.use_stderr() { failure } else { 0 }).map_err(Into::into),
+        Err(usage) => {
+            usage.print().map(|()| if usage.use_stderr() { failure } else { 0 }).map_err(Into::into)
+        }
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
         if is_closed_pipe(&error) {
@@ -47,10 +50,13 @@ fn run(arguments: Arguments) -> Result<u8> {
         Some(Action::Report { files, json, text }) => report::run(&files, json, text)?,
         Some(Action::ElevatedCapture { socket }) => elevated::serve(&socket)?,
         Some(Action::Schema { of }) => {
-            let generator = schemars::generate::SchemaSettings::draft2020_12().for_serialize().into_generator();
+            let generator =
+                schemars::generate::SchemaSettings::draft2020_12().for_serialize().into_generator();
             let schema = match of {
                 SchemaOf::Event => generator.into_root_schema_for::<crate::event::Event>(),
-                SchemaOf::Report => generator.into_root_schema_for::<crate::output::report::Report>(),
+                SchemaOf::Report => {
+                    generator.into_root_schema_for::<crate::output::report::Report>()
+                }
             };
             writeln!(io::stdout(), "{:#}", schema.as_value())?;
         }
@@ -60,11 +66,15 @@ fn run(arguments: Arguments) -> Result<u8> {
 
 /// One line on stderr. Unlike `eprintln!`, it survives a closed pipe.
 fn say(message: impl std::fmt::Display) {
-    let _ = io::stderr().write_all(format!("gputrace: {}\n", Safe(&message.to_string())).as_bytes());
+    let _ =
+        io::stderr().write_all(format!("gputrace: {}\n", Safe(&message.to_string())).as_bytes());
 }
 
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    error.root_cause().downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    error
+        .root_cause()
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
 
 fn print_json(value: &impl serde::Serialize) -> io::Result<()> {

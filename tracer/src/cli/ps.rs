@@ -15,7 +15,8 @@ pub fn run(json: bool) -> Result<()> {
         super::say("no process has libcuda or libamdhip64 mapped");
     } else {
         let rows = survey.processes.iter().map(|process| {
-            let apis = process.apis.iter().map(|api| if *api == Api::Cuda { "cuda" } else { "hip" });
+            let apis =
+                process.apis.iter().map(|api| if *api == Api::Cuda { "cuda" } else { "hip" });
             [
                 process.pid.to_string(),
                 process.user.clone().unwrap_or("?".into()),
@@ -25,10 +26,17 @@ pub fn run(json: bool) -> Result<()> {
                 shortened(&process.command.as_deref().unwrap_or_default().join(" "), 200),
             ]
         });
-        write!(io::stdout(), "{}", Table::new([">PID", "USER", "API", "CONTAINER", ">RANK", "COMMAND"], rows))?;
+        write!(
+            io::stdout(),
+            "{}",
+            Table::new([">PID", "USER", "API", "CONTAINER", ">RANK", "COMMAND"], rows)
+        )?;
     }
     if survey.unreadable > 0 && !nix::unistd::geteuid().is_root() {
-        super::say(format_args!("{} of other users could not be read; run with sudo to see them", counted(survey.unreadable, "process")));
+        super::say(format_args!(
+            "{} of other users could not be read; run with sudo to see them",
+            counted(survey.unreadable, "process")
+        ));
     }
     Ok(())
 }

@@ -20,7 +20,10 @@ pub fn run(files: &[PathBuf], json: bool, text: bool) -> Result<()> {
                 reports.push(Report::of(&std::mem::take(&mut model)));
             }
             model.apply(&event);
-            Ok(text.then(|| line(&event)).flatten().map_or(Ok(()), |line| writeln!(stdout, "{line}"))?)
+            Ok(text
+                .then(|| line(&event))
+                .flatten()
+                .map_or(Ok(()), |line| writeln!(stdout, "{line}"))?)
         })?;
         reports.push(Report::of(&model));
     }
@@ -36,6 +39,9 @@ pub fn run(files: &[PathBuf], json: bool, text: bool) -> Result<()> {
 pub fn replay(file: &Path, mut visit: impl FnMut(Event) -> Result<()>) -> Result<()> {
     let is_stdin = file == Path::new("-");
     let name = || if is_stdin { "stdin".to_owned() } else { file.display().to_string() };
-    let reader = if is_stdin { Reader::new(io::stdin()) } else { File::open(file).and_then(Reader::new) };
-    reader.with_context(|| format!("cannot read {}", name()))?.try_for_each(|event| visit(event.with_context(name)?))
+    let reader =
+        if is_stdin { Reader::new(io::stdin()) } else { File::open(file).and_then(Reader::new) };
+    reader
+        .with_context(|| format!("cannot read {}", name()))?
+        .try_for_each(|event| visit(event.with_context(name)?))
 }

@@ -68,7 +68,9 @@ impl Signals {
         std::thread::sleep(ECHO);
         take_if_pending(signal);
         let mut answer = [0];
-        let ask = |witness: &mut UnixStream| witness.write_all(&[signal as u8]).and_then(|()| witness.read_exact(&mut answer));
+        let ask = |witness: &mut UnixStream| {
+            witness.write_all(&[signal as u8]).and_then(|()| witness.read_exact(&mut answer))
+        };
         let group_had_it = self.witness.as_mut().map(ask).is_some() && answer == [1];
         if !(group_had_it && unistd::getpgid(Some(command)) == Ok(unistd::getpgrp())) {
             let _ = signal::kill(command, signal);

@@ -35,7 +35,10 @@ pub struct Sinks {
 impl Sinks {
     pub fn add_recording(&mut self, reserved: ReservedFile) -> Result<()> {
         let name = reserved.path().display().to_string();
-        let is_compressed = reserved.path().extension().is_some_and(|extension| extension.eq_ignore_ascii_case("zst"));
+        let is_compressed = reserved
+            .path()
+            .extension()
+            .is_some_and(|extension| extension.eq_ignore_ascii_case("zst"));
         let file = reserved.commit().with_context(|| format!("cannot write {name}"))?;
         let writer = if is_compressed { Writer::compressed(file)? } else { Writer::plain(file) };
         self.add(name, Format::Json(writer), RECORDING_DELAY);
@@ -43,12 +46,20 @@ impl Sinks {
     }
 
     pub fn add_json(&mut self) -> Result<()> {
-        self.add("stdout".into(), Format::Json(Writer::plain(unbuffered(io::stdout())?)), STREAM_DELAY);
+        self.add(
+            "stdout".into(),
+            Format::Json(Writer::plain(unbuffered(io::stdout())?)),
+            STREAM_DELAY,
+        );
         Ok(())
     }
 
     pub fn add_text(&mut self, stream: impl AsFd) -> Result<()> {
-        self.add("the trace".into(), Format::Text(BufWriter::new(unbuffered(stream)?)), STREAM_DELAY);
+        self.add(
+            "the trace".into(),
+            Format::Text(BufWriter::new(unbuffered(stream)?)),
+            STREAM_DELAY,
+        );
         Ok(())
     }
 
@@ -61,7 +72,9 @@ impl Sinks {
             sink.unflushed_since.get_or_insert_with(Instant::now);
             match &mut sink.format {
                 Format::Json(writer) => writer.write(event)?,
-                Format::Text(text) => line(event).map_or(Ok(()), |line| text.write_all((line + "\n").as_bytes()))?,
+                Format::Text(text) => {
+                    line(event).map_or(Ok(()), |line| text.write_all((line + "\n").as_bytes()))?
+                }
             }
             // Scripts wait for this line before they let the workload go.
             if matches!(event, Event::Start(_)) { sink.flush() } else { Ok(()) }
@@ -69,7 +82,13 @@ impl Sinks {
     }
 
     pub fn flush_if_due(&mut self) {
-        self.each(|sink| if sink.unflushed_since.is_some_and(|since| since.elapsed() >= sink.delay) { sink.flush() } else { Ok(()) });
+        self.each(|sink| {
+            if sink.unflushed_since.is_some_and(|since| since.elapsed() >= sink.delay) {
+                sink.flush()
+            } else {
+                Ok(())
+            }
+        });
     }
 
     pub fn have_failed(&self) -> bool {

@@ -24,8 +24,13 @@ pub fn run(options: Trace) -> Result<u8> {
     let has_command = !options.command.is_empty();
     let signals = Signals::block(has_command)?;
     let subject = match has_command {
-        true => Subject::NextChild { parent: std::process::id(), program: command::program(&options.command) },
-        false => Subject::Processes(options.pids.iter().map(|pid| capture::traceable(*pid)).collect::<Result<_>>()?),
+        true => Subject::NextChild {
+            parent: std::process::id(),
+            program: command::program(&options.command),
+        },
+        false => Subject::Processes(
+            options.pids.iter().map(|pid| capture::traceable(*pid)).collect::<Result<_>>()?,
+        ),
     };
     let elevate = options.sudo && !nix::unistd::geteuid().is_root();
     if !elevate {
@@ -41,16 +46,28 @@ pub fn run(options: Trace) -> Result<u8> {
         return Ok(128 + signal as u8);
     }
 
-    let child = has_command.then(|| command::start(&options.command, options.json, signals.original_mask)).transpose()?;
+    let child = has_command
+        .then(|| command::start(&options.command, options.json, signals.original_mask))
+        .transpose()?;
     let command = child.as_ref().map(|child| child.id());
     let stop = signals.watch(command);
     let traced = open_sinks(&options, recording).and_then(|sinks| {
         let deadline = options.duration.and_then(|duration| Instant::now().checked_add(duration));
-        Session { model: Model::default(), sinks, command, command_ended: None, announced_wait: false }.run(source, &stop, deadline)
+        Session {
+            model: Model::default(),
+            sinks,
+            command,
+            command_ended: None,
+            announced_wait: false,
+        }
+        .run(source, &stop, deadline)
     });
     let Some(mut child) = child else { return traced.map(|()| 0) };
     // Whatever became of the trace, the command runs to its end.
-    let trouble = traced.err().filter(|error| !is_closed_pipe(error)).inspect(|error| say(format_args!("{error:#}")));
+    let trouble = traced
+        .err()
+        .filter(|error| !is_closed_pipe(error))
+        .inspect(|error| say(format_args!("{error:#}")));
     let status = command::exit_status(child.wait()?);
     Ok(if trouble.is_some() { super::CANNOT_RUN_THE_COMMAND } else { status })
 }
@@ -76,7 +93,12 @@ struct Session {
 }
 
 impl Session {
-    fn run(mut self, mut source: Box<dyn Source>, stop: &AtomicBool, deadline: Option<Instant>) -> Result<()> {
+    fn run(
+        mut self,
+        mut source: Box<dyn Source>,
+        stop: &AtomicBool,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
         let mut polled = Ok(());
         while polled.is_ok()
             && !stop.load(Ordering::Relaxed)
@@ -105,13 +127,18 @@ impl Session {
         let running = || self.model.processes().filter(|process| !process.has_exited());
         let all_have_ended = self.model.processes().next().is_some() && running().next().is_none();
         let Some(command) = self.command.filter(|_| !all_have_ended) else { return all_have_ended };
-        if signals::is_running(Pid::from_raw(command as i32)) || self.command_ended.get_or_insert_with(Instant::now).elapsed() < GRACE {
+        if signals::is_running(Pid::from_raw(command as i32))
+            || self.command_ended.get_or_insert_with(Instant::now).elapsed() < GRACE
+        {
             return false;
         }
         // A daemon that the command left behind is not waited for, unless it uses a GPU.
         let gpu_users = running().filter(|process| process.uses_gpu()).count() as u64;
         if gpu_users > 0 && !std::mem::replace(&mut self.announced_wait, true) {
-            say(format_args!("the command has ended; still tracing {} that it left running (Ctrl-C stops)", counted(gpu_users, "process")));
+            say(format_args!(
+                "the command has ended; still tracing {} that it left running (Ctrl-C stops)",
+                counted(gpu_users, "process")
+            ));
         }
         gpu_users == 0
     }

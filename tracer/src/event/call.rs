@@ -133,7 +133,11 @@ impl<'a> Interpreted<'a> {
     pub fn values(self, role: Role) -> impl Iterator<Item = &'a Value> {
         let paths = self.function.into_iter().flat_map(move |function| function.paths(role));
         paths.map(|path| {
-            let value = if path == "return" { self.call.returned.as_ref() } else { self.call.args.get(path) };
+            let value = if path == "return" {
+                self.call.returned.as_ref()
+            } else {
+                self.call.args.get(path)
+            };
             value.unwrap_or(&Value::Unknown)
         })
     }

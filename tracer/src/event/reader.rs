@@ -25,7 +25,8 @@ impl Reader {
         input.by_ref().take(ZSTD_MAGIC.len() as u64).read_to_end(&mut magic)?;
         let compressed = magic == ZSTD_MAGIC;
         let input = io::Cursor::new(magic).chain(input);
-        let input: Box<dyn Read + Send> = if compressed { Box::new(zstd::Decoder::new(input)?) } else { Box::new(input) };
+        let input: Box<dyn Read + Send> =
+            if compressed { Box::new(zstd::Decoder::new(input)?) } else { Box::new(input) };
         let input = Box::new(BufReader::with_capacity(BUFFER_BYTES, input));
         Ok(Self { input, line: Vec::new(), line_number: 0, started: false })
     }
@@ -35,9 +36,12 @@ impl Reader {
         loop {
             self.line.clear();
             self.line_number += 1;
-            let (number, limit) = (self.line_number, if self.started { MAX_LINE_BYTES } else { MAX_START_BYTES });
+            let (number, limit) =
+                (self.line_number, if self.started { MAX_LINE_BYTES } else { MAX_START_BYTES });
             match self.input.by_ref().take(limit).read_until(b'\n', &mut self.line) {
-                Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => bail!("line {number}: {error}"),
+                Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => {
+                    bail!("line {number}: {error}")
+                }
                 _ if self.line.is_empty() => {
                     ensure!(self.started, "{NOT_A_RECORDING}: it is empty");
                     return Ok(None);
@@ -57,7 +61,10 @@ impl Reader {
             return match parse(text) {
                 Ok(event) => Ok(Some(event)),
                 Err(error) if error.is_eof() && !self.line.ends_with(b"\n") => Ok(None),
-                Err(error) => Err(anyhow!("line {number} is damaged: {}", error.to_string().replace("line 1 ", ""))),
+                Err(error) => Err(anyhow!(
+                    "line {number} is damaged: {}",
+                    error.to_string().replace("line 1 ", "")
+                )),
             };
         }
     }

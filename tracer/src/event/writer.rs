@@ -71,7 +71,11 @@ struct TerminalSafe;
 
 impl serde_json::ser::Formatter for TerminalSafe {
     #[inline]
-    fn write_string_fragment<W: ?Sized + Write>(&mut self, output: &mut W, text: &str) -> io::Result<()> {
+    fn write_string_fragment<W: ?Sized + Write>(
+        &mut self,
+        output: &mut W,
+        text: &str,
+    ) -> io::Result<()> {
         if text.is_ascii() {
             return output.write_all(text.as_bytes());
         }

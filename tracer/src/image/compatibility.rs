@@ -63,10 +63,15 @@ impl Verdict {
 }
 
 /// What the driver makes of an image, and the code that decides it.
-pub fn judge(code: &[Code], gpu: Architecture, driver: Option<Version>) -> (Verdict, Option<&Code>) {
+pub fn judge(
+    code: &[Code],
+    gpu: Architecture,
+    driver: Option<Version>,
+) -> (Verdict, Option<&Code>) {
     let fitting = code.iter().filter(|code| fits(code, gpu));
     let judged = fitting.map(|code| (judge_fitting(code, driver), code));
-    let best = judged.min_by_key(|(verdict, code)| (*verdict, std::cmp::Reverse(code.architecture)));
+    let best =
+        judged.min_by_key(|(verdict, code)| (*verdict, std::cmp::Reverse(code.architecture)));
     best.map_or((Verdict::NoCode, None), |(verdict, code)| (verdict, Some(code)))
 }
 
@@ -85,7 +90,9 @@ fn fits(code: &Code, gpu: Architecture) -> bool {
 
 /// The verdict on code that fits the GPU.
 pub fn judge_fitting(code: &Code, driver: Option<Version>) -> Verdict {
-    let beyond = |needed: Option<Version>, known: Option<Version>| needed.zip(known).is_some_and(|(needed, known)| needed > known);
+    let beyond = |needed: Option<Version>, known: Option<Version>| {
+        needed.zip(known).is_some_and(|(needed, known)| needed > known)
+    };
     if beyond(code.ptx_version, driver.and_then(newest_ptx)) {
         Verdict::PtxTooNew
     } else if beyond(needed_release(code), driver) {
@@ -99,6 +106,7 @@ pub fn judge_fitting(code: &Code, driver: Option<Version>) -> Verdict {
 
 /// The oldest CUDA release whose driver can read this code, PTX versions aside.
 pub fn needed_release(code: &Code) -> Option<Version> {
-    let for_toolkit = code.toolkit.filter(|_| code.kind == CodeKind::Cubin).map(|toolkit| Version(toolkit.0, 0));
+    let for_toolkit =
+        code.toolkit.filter(|_| code.kind == CodeKind::Cubin).map(|toolkit| Version(toolkit.0, 0));
     for_toolkit.max((code.compression == Some(Compression::Zstd)).then_some(ZSTD_SINCE))
 }

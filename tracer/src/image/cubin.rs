@@ -2,7 +2,9 @@
 //! 11.8, 12.0, 12.8 and 13.0.
 
 use super::bytes::field;
-use super::{Architecture, Bytes, Code, CodeKind, Description, Flaw, Kernel, Symbols, Version, ptx};
+use super::{
+    Architecture, Bytes, Code, CodeKind, Description, Flaw, Kernel, Symbols, Version, ptx,
+};
 use foldhash::HashMap;
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64, SectionHeader64};
@@ -24,39 +26,59 @@ const ARCHITECTURE_SPECIFIC: u8 = 0x09;
 pub fn declared_bytes(bytes: Bytes) -> Option<u64> {
     let head = bytes.read(0, size_of::<Header>() as u64);
     let (header, _) = object::from_bytes::<Header>(&head).ok()?;
-    let table = bytes.read(header.e_shoff(LE), u64::from(header.e_shnum(LE)) * size_of::<SectionHeader64<LE>>() as u64);
+    let table = bytes.read(
+        header.e_shoff(LE),
+        u64::from(header.e_shnum(LE)) * size_of::<SectionHeader64<LE>>() as u64,
+    );
     let sections: &[SectionHeader64<LE>] = object::slice_from_all_bytes(&table).unwrap_or_default();
     // What follows a truncated file in memory is not its section table.
-    let is_table = sections.first().is_some_and(|null| object::bytes_of(null).iter().all(|byte| *byte == 0));
-    let ranges = sections.iter().filter(|_| is_table).filter(|section| section.sh_type(LE) < elf::SHT_LOOS);
-    let ends = ranges.filter_map(|section| section.file_range(LE)).map(|(start, len)| start.saturating_add(len));
+    let is_table =
+        sections.first().is_some_and(|null| object::bytes_of(null).iter().all(|byte| *byte == 0));
+    let ranges =
+        sections.iter().filter(|_| is_table).filter(|section| section.sh_type(LE) < elf::SHT_LOOS);
+    let ends = ranges
+        .filter_map(|section| section.file_range(LE))
+        .map(|(start, len)| start.saturating_add(len));
     ends.chain([tables_end(header)]).max()
 }
 
 fn tables_end(header: &Header) -> u64 {
-    let end = |start: u64, count: u16, size: u16| start.saturating_add(u64::from(count) * u64::from(size));
+    let end = |start: u64, count: u16, size: u16| {
+        start.saturating_add(u64::from(count) * u64::from(size))
+    };
     let sections = end(header.e_shoff(LE), header.e_shnum(LE), header.e_shentsize(LE));
-    sections.max(end(header.e_phoff(LE), header.e_phnum(LE), header.e_phentsize(LE))).max(size_of::<Header>() as u64)
+    sections
+        .max(end(header.e_phoff(LE), header.e_phnum(LE), header.e_phentsize(LE)))
+        .max(size_of::<Header>() as u64)
 }
 
 pub fn describe(bytes: &[u8], description: &mut Description) {
     let Ok((header, _)) = object::from_bytes::<Header>(bytes) else {
-        return description.note(Flaw::Truncated, format!("its {} bytes end inside the ELF header", bytes.len()));
+        return description
+            .note(Flaw::Truncated, format!("its {} bytes end inside the ELF header", bytes.len()));
     };
     let mut code = Code::new(CodeKind::Cubin, bytes.len() as u64);
     let flags = header.e_flags(LE);
     let (number, is_specific) = if header.e_ident.abi_version >= 8 {
         (flags >> 8 & 0xff, flags & 0x8 != 0)
     } else {
-        code.toolkit = Some(header.e_version(LE)).filter(|it| *it >= 10).map(|it| Version(it / 10, it % 10));
+        code.toolkit =
+            Some(header.e_version(LE)).filter(|it| *it >= 10).map(|it| Version(it / 10, it % 10));
         (flags & 0xff, flags & 0x800 != 0)
     };
-    code.architecture = (number >= 10).then_some(Architecture { number, suffix: is_specific.then_some('a') });
+    code.architecture =
+        (number >= 10).then_some(Architecture { number, suffix: is_specific.then_some('a') });
 
     if tables_end(header) > code.bytes {
-        description.note(Flaw::Truncated, format!("its header says {} bytes, but there are {}", tables_end(header), code.bytes));
+        description.note(
+            Flaw::Truncated,
+            format!("its header says {} bytes, but there are {}", tables_end(header), code.bytes),
+        );
     } else if let Err(error) = read_sections(bytes, &mut code) {
-        let detail = format!("its section table, which should be at byte {}, is not valid ({error})", header.e_shoff(LE));
+        let detail = format!(
+            "its section table, which should be at byte {}, is not valid ({error})",
+            header.e_shoff(LE)
+        );
         description.note(Flaw::Damaged, detail);
     }
     description.code.push(code);
@@ -68,7 +90,8 @@ fn read_sections(bytes: &[u8], code: &mut Code) -> object::Result<()> {
     let build_notes = sections.data(".note.nv.tkinfo");
     code.toolkit = code.toolkit.or_else(|| ptx::toolkit(build_notes));
     if let Some(architecture) = &mut code.architecture {
-        let is_specific = |(id, value): (u8, &[u8])| id == ARCHITECTURE_SPECIFIC && value.first() == Some(&1);
+        let is_specific =
+            |(id, value): (u8, &[u8])| id == ARCHITECTURE_SPECIFIC && value.first() == Some(&1);
         // Nothing but the assembler's command line tells a family target from a plain one.
         let as_family = format!("-arch sm_{}f", architecture.number);
         if attributes(sections.data(".nv.compat")).any(is_specific) {
@@ -98,15 +121,22 @@ fn read_sections(bytes: &[u8], code: &mut Code) -> object::Result<()> {
             symbols.kernels.push(Kernel {
                 registers: by_symbol.get(&(REGISTERS, index.0)).copied(),
                 shared_bytes: Some(sections.size(&format!(".nv.shared.{name}"))),
-                stack_bytes: by_symbol.get(&(STACK_BYTES, index.0)).copied().filter(|bytes| *bytes != u32::MAX),
-                max_threads: bounds.and_then(|(_, it)| (0..3).try_fold(1u32, |all, axis| all.checked_mul(word(it, axis)?))),
+                stack_bytes: by_symbol
+                    .get(&(STACK_BYTES, index.0))
+                    .copied()
+                    .filter(|bytes| *bytes != u32::MAX),
+                max_threads: bounds.and_then(|(_, it)| {
+                    (0..3).try_fold(1u32, |all, axis| all.checked_mul(word(it, axis)?))
+                }),
                 symbol: name.clone(),
             });
         }
         match (symbol.st_bind(), symbol.is_undefined(LE)) {
             (elf::STB_GLOBAL, true) if !ptx::is_built_in(&name) => symbols.undefined.push(name),
             (elf::STB_GLOBAL, false) => symbols.defined.push(name),
-            (elf::STB_WEAK, false) if symbol.st_type() != elf::STT_NOTYPE => symbols.weak.push(name),
+            (elf::STB_WEAK, false) if symbol.st_type() != elf::STT_NOTYPE => {
+                symbols.weak.push(name)
+            }
             _ => {}
         }
     }
@@ -136,7 +166,10 @@ impl<'a> Sections<'a> {
     }
 
     fn data(&self, name: &str) -> &'a [u8] {
-        self.by_name.get(name.as_bytes()).and_then(|section| section.data(LE, self.bytes).ok()).unwrap_or_default()
+        self.by_name
+            .get(name.as_bytes())
+            .and_then(|section| section.data(LE, self.bytes).ok())
+            .unwrap_or_default()
     }
 
     fn size(&self, name: &str) -> u64 {

@@ -64,9 +64,14 @@ impl Description {
     }
 
     /// The names that `pick` gives of each piece of code, once each; `None` if any was not read.
-    pub fn names<'a, I: Iterator<Item = &'a String>>(&'a self, pick: impl Fn(&'a Symbols) -> I) -> Option<Vec<String>> {
+    pub fn names<'a, I: Iterator<Item = &'a String>>(
+        &'a self,
+        pick: impl Fn(&'a Symbols) -> I,
+    ) -> Option<Vec<String>> {
         let mut names = IndexSet::new();
-        for code in self.code.iter().filter(|code| matches!(code.kind, CodeKind::Ptx | CodeKind::Cubin)) {
+        for code in
+            self.code.iter().filter(|code| matches!(code.kind, CodeKind::Ptx | CodeKind::Cubin))
+        {
             names.extend(pick(code.symbols.as_ref()?));
         }
         Some(names.into_iter().cloned().collect())
@@ -116,7 +121,15 @@ pub struct Code {
 
 impl Code {
     pub(super) fn new(kind: CodeKind, bytes: u64) -> Self {
-        Self { kind, architecture: None, bytes, compression: None, ptx_version: None, toolkit: None, symbols: None }
+        Self {
+            kind,
+            architecture: None,
+            bytes,
+            compression: None,
+            ptx_version: None,
+            toolkit: None,
+            symbols: None,
+        }
     }
 
     /// As nvcc's `code=` spells it.
@@ -171,7 +184,9 @@ pub struct Kernel {
 }
 
 /// A compute capability such as `sm_90`, perhaps narrowed to itself (`a`) or its family (`f`).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(into = "String", try_from = "String")]
 #[schemars(with = "String")]
 pub struct Architecture {
@@ -216,7 +231,9 @@ impl FromStr for Architecture {
 }
 
 /// Of CUDA or of PTX.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(into = "String", try_from = "String")]
 #[schemars(with = "String")]
 pub struct Version(pub u32, pub u32);
@@ -231,8 +248,13 @@ impl FromStr for Version {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parse = || text.split_once('.').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
-        parse().map(|(major, minor)| Self(major, minor)).ok_or_else(|| format!("{text:?} is not a version such as 12.4"))
+        let parse = || {
+            text.split_once('.')
+                .and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()))
+        };
+        parse()
+            .map(|(major, minor)| Self(major, minor))
+            .ok_or_else(|| format!("{text:?} is not a version such as 12.4"))
     }
 }
 

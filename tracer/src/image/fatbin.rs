@@ -1,7 +1,10 @@
 //! Fatbins: a header, then entries of PTX, machine code or bitcode, each perhaps compressed.
 
 use super::bytes::field;
-use super::{Architecture, Bytes, Code, CodeKind, Compression, Depth, Description, Flaw, MAX_CODE_BYTES, Version};
+use super::{
+    Architecture, Bytes, Code, CodeKind, Compression, Depth, Description, Flaw, MAX_CODE_BYTES,
+    Version,
+};
 use super::{cubin, ptx, too_large};
 use std::borrow::Cow;
 
@@ -28,20 +31,30 @@ pub fn declared_bytes(bytes: Bytes) -> Option<u64> {
 
 pub fn describe(bytes: Bytes, depth: Depth, description: &mut Description) {
     let Some(declared) = declared_bytes(bytes) else {
-        return description.note(Flaw::Truncated, format!("its {} bytes end inside the fatbin header", bytes.len()));
+        return description.note(
+            Flaw::Truncated,
+            format!("its {} bytes end inside the fatbin header", bytes.len()),
+        );
     };
     if declared > bytes.len() {
-        description.note(Flaw::Truncated, format!("its header says {declared} bytes, but there are {}", bytes.len()));
+        description.note(
+            Flaw::Truncated,
+            format!("its header says {declared} bytes, but there are {}", bytes.len()),
+        );
     }
     let mut budget = MAX_CODE_BYTES.saturating_add(bytes.len().saturating_mul(MAX_EXPANSION));
     let mut offset = bytes.u16(6).unwrap_or_default().max(HEADER_BYTES).into();
     while offset < declared {
         let number = description.code.len() + 1;
         if number > MAX_ENTRIES {
-            return description.note(Flaw::TooLarge, format!("it has more than {MAX_ENTRIES} entries"));
+            return description
+                .note(Flaw::TooLarge, format!("it has more than {MAX_ENTRIES} entries"));
         }
         let Some(entry) = Entry::parse(bytes.slice(offset, declared - offset)) else {
-            return description.note(Flaw::Damaged, format!("entry {number}, at byte {offset}, has no valid header"));
+            return description.note(
+                Flaw::Damaged,
+                format!("entry {number}, at byte {offset}, has no valid header"),
+            );
         };
         let mut code = entry.code.clone();
         if depth == Depth::Full && matches!(code.kind, CodeKind::Ptx | CodeKind::Cubin) {
@@ -87,10 +100,15 @@ impl<'a> Entry<'a> {
             _ => CodeKind::Other,
         };
         let flagged = |flag: u64| flags & flag != 0;
-        let suffix = flagged(ARCHITECTURE_SPECIFIC).then_some('a').or(flagged(FAMILY_SPECIFIC).then_some('f'));
-        let compression = flagged(LZ4).then_some(Compression::Lz4).or(flagged(ZSTD).then_some(Compression::Zstd));
+        let suffix = flagged(ARCHITECTURE_SPECIFIC)
+            .then_some('a')
+            .or(flagged(FAMILY_SPECIFIC).then_some('f'));
+        let compression =
+            flagged(LZ4).then_some(Compression::Lz4).or(flagged(ZSTD).then_some(Compression::Zstd));
         let code = Code {
-            architecture: u32_at(28).filter(|number| (10..1000).contains(number)).map(|number| Architecture { number, suffix }),
+            architecture: u32_at(28)
+                .filter(|number| (10..1000).contains(number))
+                .map(|number| Architecture { number, suffix }),
             compression,
             ptx_version: (kind == CodeKind::Ptx).then_some(Version(u16_at(26)?, u16_at(24)?)),
             ..Code::new(kind, total)
@@ -106,14 +124,21 @@ impl<'a> Entry<'a> {
         if self.plain_bytes > MAX_CODE_BYTES {
             return Err((Flaw::TooLarge, too_large()));
         }
-        let overspent = || (Flaw::TooLarge, format!("the entries expand more than {MAX_EXPANSION}-fold"));
+        let overspent =
+            || (Flaw::TooLarge, format!("the entries expand more than {MAX_EXPANSION}-fold"));
         *budget = budget.checked_sub(self.plain_bytes).ok_or_else(overspent)?;
         let (stored, plain_bytes) = (self.payload.all(), self.plain_bytes as usize);
         let plain = match self.code.compression {
             None => return Ok(stored),
-            Some(Compression::Lz4) => lz4_flex::block::decompress(&stored, plain_bytes).map_err(|it| it.to_string()),
-            Some(Compression::Zstd) => zstd::bulk::decompress(&stored, plain_bytes).map_err(|it| it.to_string()),
+            Some(Compression::Lz4) => {
+                lz4_flex::block::decompress(&stored, plain_bytes).map_err(|it| it.to_string())
+            }
+            Some(Compression::Zstd) => {
+                zstd::bulk::decompress(&stored, plain_bytes).map_err(|it| it.to_string())
+            }
         };
-        plain.map(Cow::Owned).map_err(|error| (Flaw::Damaged, format!("it does not decompress ({error})")))
+        plain
+            .map(Cow::Owned)
+            .map_err(|error| (Flaw::Damaged, format!("it does not decompress ({error})")))
     }
 }

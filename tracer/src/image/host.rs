@@ -46,7 +46,12 @@ fn search_archive(bytes: Bytes, found: &mut Vec<Embedded>) -> object::Result<()>
         match kind(contents) {
             Kind::Object => search_object(contents, start, Some(&name), found)?,
             Kind::Cubin | Kind::Fatbin | Kind::Ptx => {
-                found.push(Embedded { offset: start, bytes: len, member: Some(name.into()), section: String::new() });
+                found.push(Embedded {
+                    offset: start,
+                    bytes: len,
+                    member: Some(name.into()),
+                    section: String::new(),
+                });
             }
             _ => {}
         }
@@ -54,13 +59,22 @@ fn search_archive(bytes: Bytes, found: &mut Vec<Embedded>) -> object::Result<()>
     Ok(())
 }
 
-fn search_object(bytes: Bytes, base: u64, member: Option<&str>, found: &mut Vec<Embedded>) -> object::Result<()> {
+fn search_object(
+    bytes: Bytes,
+    base: u64,
+    member: Option<&str>,
+    found: &mut Vec<Embedded>,
+) -> object::Result<()> {
     let cache = bytes.cached();
     let header = FileHeader64::<Endianness>::parse(&cache)?;
     let endian = header.endian()?;
     let table = header.sections(endian, &cache)?;
-    let mut holders: Vec<_> = table.iter().filter(|section| section.sh_type(endian) == elf::SHT_PROGBITS).collect();
-    holders.retain(|section| section.sh_flags(endian) & u64::from(elf::SHF_ALLOC | elf::SHF_EXECINSTR) == u64::from(elf::SHF_ALLOC));
+    let mut holders: Vec<_> =
+        table.iter().filter(|section| section.sh_type(endian) == elf::SHT_PROGBITS).collect();
+    holders.retain(|section| {
+        section.sh_flags(endian) & u64::from(elf::SHF_ALLOC | elf::SHF_EXECINSTR)
+            == u64::from(elf::SHF_ALLOC)
+    });
     holders.sort_by_key(|section| section.sh_offset(endian));
     // Each byte is searched once, even if a hostile file makes its sections overlap.
     let mut searched_to = 0;
@@ -71,7 +85,9 @@ fn search_object(bytes: Bytes, base: u64, member: Option<&str>, found: &mut Vec<
         }
         searched_to = start.saturating_add(len);
         let images = scan(bytes.slice(start, len));
-        for (offset, image_bytes) in images.into_iter().take(MAX_IMAGES - found.len().min(MAX_IMAGES)) {
+        for (offset, image_bytes) in
+            images.into_iter().take(MAX_IMAGES - found.len().min(MAX_IMAGES))
+        {
             found.push(Embedded {
                 offset: base + start + offset,
                 bytes: image_bytes,
@@ -99,7 +115,8 @@ fn scan(section: Bytes) -> Vec<(u64, u64)> {
         }
         let chunk = section.read(position, SCAN_BYTES + PTX_MARK.len() as u64);
         let marks = [&fatbin::MAGIC[..], &elf::ELFMAG, PTX_MARK];
-        let mut candidates: Vec<_> = marks.iter().flat_map(|mark| memmem::find_iter(&chunk, mark)).collect();
+        let mut candidates: Vec<_> =
+            marks.iter().flat_map(|mark| memmem::find_iter(&chunk, mark)).collect();
         candidates.sort_unstable();
         let mut free_from = images.last().map_or(0, |(start, len)| start + len);
         for candidate in candidates.into_iter().map(|offset| position + offset as u64) {

@@ -91,7 +91,9 @@ pub fn describe(bytes: Bytes, depth: Depth) -> Description {
     let mut description = Description::default();
     match kind(bytes) {
         Kind::Fatbin => fatbin::describe(bytes, depth, &mut description),
-        Kind::Ptx | Kind::Cubin if bytes.len() > MAX_CODE_BYTES => description.note(Flaw::TooLarge, too_large()),
+        Kind::Ptx | Kind::Cubin if bytes.len() > MAX_CODE_BYTES => {
+            description.note(Flaw::TooLarge, too_large())
+        }
         Kind::Ptx => ptx::describe(&bytes.all(), &mut description),
         Kind::Cubin => cubin::describe(&bytes.all(), &mut description),
         Kind::Lto => description.code.push(Code::new(CodeKind::Lto, bytes.len())),

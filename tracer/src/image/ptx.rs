@@ -14,7 +14,8 @@ pub fn starts(bytes: Bytes) -> bool {
 
 /// Functions that the driver itself supplies.
 pub fn is_built_in(symbol: &str) -> bool {
-    matches!(symbol, "vprintf" | "malloc" | "free" | "__assertfail") || symbol.starts_with("__cuda_syscall")
+    matches!(symbol, "vprintf" | "malloc" | "free" | "__assertfail")
+        || symbol.starts_with("__cuda_syscall")
 }
 
 /// The release in a banner such as "Cuda compilation tools, release 12.4, V12.4.131".
@@ -37,7 +38,9 @@ pub fn describe(bytes: &[u8], description: &mut Description) {
             b".version" => code.ptx_version = tokens.next().and_then(parse),
             b".target" => code.architecture = tokens.next().and_then(parse),
             b".extern" | b".visible" | b".weak" | b".common" => declaration.linkage = token,
-            b".entry" | b".func" | b".global" | b".const" | b".shared" if declaration.space.is_empty() => {
+            b".entry" | b".func" | b".global" | b".const" | b".shared"
+                if declaration.space.is_empty() =>
+            {
                 declaration.space = token;
             }
             b".maxntid" | b".reqntid" => declaration.max_threads = tokens.multiply(),
@@ -47,7 +50,9 @@ pub fn describe(bytes: &[u8], description: &mut Description) {
                 std::mem::take(&mut declaration).record(true, &mut symbols);
             }
             b";" => std::mem::take(&mut declaration).record(false, &mut symbols),
-            [b'a'..=b'z' | b'A'..=b'Z' | b'_' | b'$' | b'%', ..] if !declaration.space.is_empty() => {
+            [b'a'..=b'z' | b'A'..=b'Z' | b'_' | b'$' | b'%', ..]
+                if !declaration.space.is_empty() =>
+            {
                 declaration.name.get_or_insert(token);
             }
             _ => {}
@@ -55,7 +60,8 @@ pub fn describe(bytes: &[u8], description: &mut Description) {
     }
     if !is_whole || !declaration.space.is_empty() {
         let lines = memchr::memchr_iter(b'\n', text.trim_ascii_end()).count() + 1;
-        description.note(Flaw::Truncated, format!("the text ends inside a definition, at line {lines}"));
+        description
+            .note(Flaw::Truncated, format!("the text ends inside a definition, at line {lines}"));
     }
     let defined: HashSet<&String> = symbols.defined.iter().chain(&symbols.weak).collect();
     symbols.undefined.retain(|name| !defined.contains(name) && !is_built_in(name));
@@ -81,9 +87,15 @@ struct Declaration<'a> {
 
 impl Declaration<'_> {
     fn record(self, has_body: bool, symbols: &mut Symbols) {
-        let Some(name) = self.name.map(|name| String::from_utf8_lossy(name).into_owned()) else { return };
+        let Some(name) = self.name.map(|name| String::from_utf8_lossy(name).into_owned()) else {
+            return;
+        };
         if self.space == b".entry" && has_body {
-            symbols.kernels.push(Kernel { symbol: name.clone(), max_threads: self.max_threads, ..Kernel::default() });
+            symbols.kernels.push(Kernel {
+                symbol: name.clone(),
+                max_threads: self.max_threads,
+                ..Kernel::default()
+            });
         }
         let is_prototype = !has_body && matches!(self.space, b".entry" | b".func");
         match self.linkage {
@@ -115,7 +127,11 @@ impl<'a> Tokens<'a> {
             _ => return false,
         };
         self.advance(opening);
-        let end = if let [byte] = closing { memchr::memchr(*byte, self.0) } else { memmem::find(self.0, closing) };
+        let end = if let [byte] = closing {
+            memchr::memchr(*byte, self.0)
+        } else {
+            memmem::find(self.0, closing)
+        };
         self.advance(end.map_or(usize::MAX, |end| end + closing.len()));
         true
     }

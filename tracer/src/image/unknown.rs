@@ -3,12 +3,15 @@
 use super::Bytes;
 
 const PATH_ENDINGS: [&str; 8] = [".ptx", ".cubin", ".fatbin", ".cu", ".o", ".so", ".hsaco", ".co"];
-const SOURCE_WORDS: [&str; 5] = ["__global__", "__device__", "#include", "extern \"C\"", "threadIdx"];
+const SOURCE_WORDS: [&str; 5] =
+    ["__global__", "__device__", "#include", "extern \"C\"", "threadIdx"];
 
 pub fn looks_like(bytes: Bytes) -> String {
     let head = bytes.read(0, 4096);
     let text = String::from_utf8_lossy(head.split(|byte| *byte == 0).next().unwrap_or_default());
-    let is_text = text.chars().all(|c| c != char::REPLACEMENT_CHARACTER && (!c.is_control() || c.is_whitespace()));
+    let is_text = text
+        .chars()
+        .all(|c| c != char::REPLACEMENT_CHARACTER && (!c.is_control() || c.is_whitespace()));
     let has = |word: &&str| text.contains(word);
     let look = match *head {
         [0x1f, 0x8b, ..] => "gzip data",
@@ -22,8 +25,14 @@ pub fn looks_like(bytes: Bytes) -> String {
         _ if text.starts_with("version https://git-lfs") => "a Git LFS pointer",
         _ if SOURCE_WORDS.iter().any(has) => "CUDA source code",
         _ if ["target triple", "; ModuleID"].iter().any(has) => "LLVM IR",
-        _ if [".entry", ".version", ".func"].iter().any(has) => "PTX that does not start with .version",
-        _ if !text.contains('\n') && (has(&"/") || PATH_ENDINGS.iter().any(|it| text.ends_with(it))) => "a file name",
+        _ if [".entry", ".version", ".func"].iter().any(has) => {
+            "PTX that does not start with .version"
+        }
+        _ if !text.contains('\n')
+            && (has(&"/") || PATH_ENDINGS.iter().any(|it| text.ends_with(it))) =>
+        {
+            "a file name"
+        }
         _ => "text",
     };
     format!("it looks like {look}")

@@ -50,7 +50,10 @@ impl Captures {
         match call.meaning() {
             Meaning::BeginCapture => {
                 let stream = Stream::of(call)?;
-                self.open.insert(stream, Capture { contents: Contents::default(), extends_graph: call.has(Role::Graph) });
+                self.open.insert(
+                    stream,
+                    Capture { contents: Contents::default(), extends_graph: call.has(Role::Graph) },
+                );
                 self.streams.insert(stream, stream);
             }
             Meaning::RecordEvent if !self.open.is_empty() => {

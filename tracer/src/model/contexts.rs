@@ -51,7 +51,10 @@ impl Contexts {
     pub fn location(&self, call: Interpreted, from_start: bool) -> Location {
         let thread = self.threads.get(&call.tid);
         if call.api == Api::Hip {
-            return Location { context: None, device: thread.and_then(|it| it.hip_device).or(from_start.then_some(0)) };
+            return Location {
+                context: None,
+                device: thread.and_then(|it| it.hip_device).or(from_start.then_some(0)),
+            };
         }
         let context = thread.and_then(|thread| thread.stack.last().copied());
         Location { context, device: context.and_then(|context| self.devices.get(context).copied()) }
@@ -77,8 +80,12 @@ impl Contexts {
                 // After a late attach there may be retains that were not seen.
                 return (*retains == 0 && from_start).then_some(Destroyed::Context(*context));
             }
-            Meaning::ResetDevice if call.api == Api::Hip => return self.location(call, from_start).device.map(Destroyed::Device),
-            Meaning::ResetDevice => return Some(Destroyed::Context(self.primaries.get(&device()?)?.0)),
+            Meaning::ResetDevice if call.api == Api::Hip => {
+                return self.location(call, from_start).device.map(Destroyed::Device);
+            }
+            Meaning::ResetDevice => {
+                return Some(Destroyed::Context(self.primaries.get(&device()?)?.0));
+            }
             Meaning::DestroyContext => {
                 let destroyed = context()?;
                 self.devices.release(destroyed, call.ts_ns);

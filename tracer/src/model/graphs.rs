@@ -51,14 +51,19 @@ impl Graph {
 
     fn contents(&self) -> Contents {
         let mut all = self.anonymous.clone();
-        self.nodes.iter().filter(|(node, _)| !self.disabled.contains(node)).for_each(|(_, node)| all.add(node));
+        self.nodes
+            .iter()
+            .filter(|(node, _)| !self.disabled.contains(node))
+            .for_each(|(_, node)| all.add(node));
         all
     }
 
     /// A node that may be an anonymous one of this graph now holds `contents`, or is gone.
     fn doubt(&mut self, contents: Option<&Contents>) {
         // New parameters for a kernel that the graph has are the usual case, and change no count.
-        let is_familiar = contents.is_some_and(|new| new.kernels.keys().all(|it| self.anonymous.kernels.contains_key(it)));
+        let is_familiar = contents.is_some_and(|new| {
+            new.kernels.keys().all(|it| self.anonymous.kernels.contains_key(it))
+        });
         self.anonymous.unsure |= !self.anonymous.kernels.is_empty() && !is_familiar;
     }
 }
@@ -84,9 +89,17 @@ impl Graphs {
     pub fn end_capture(&mut self, call: Interpreted, capture: Option<Capture>) -> Option<()> {
         let handle = call.handle(Role::Graph)?;
         match capture {
-            Some(capture) if capture.extends_graph => self.graphs.get_mut(handle)?.anonymous.add(&capture.contents),
-            Some(capture) => drop(self.graphs.acquire(handle, call.end_ns(), Graph::holding(capture.contents))),
-            None => drop(self.graphs.acquire(handle, call.end_ns(), Graph::holding(Contents::unknown()))),
+            Some(capture) if capture.extends_graph => {
+                self.graphs.get_mut(handle)?.anonymous.add(&capture.contents)
+            }
+            Some(capture) => {
+                drop(self.graphs.acquire(handle, call.end_ns(), Graph::holding(capture.contents)))
+            }
+            None => drop(self.graphs.acquire(
+                handle,
+                call.end_ns(),
+                Graph::holding(Contents::unknown()),
+            )),
         }
         Some(())
     }
@@ -95,7 +108,9 @@ impl Graphs {
     pub fn apply(&mut self, call: Interpreted, kernels: &mut Kernels) -> Option<()> {
         let graph = || call.handle(Role::Graph);
         match call.meaning() {
-            Meaning::CreateGraph => drop(self.graphs.acquire(graph()?, call.end_ns(), Graph::default())),
+            Meaning::CreateGraph => {
+                drop(self.graphs.acquire(graph()?, call.end_ns(), Graph::default()))
+            }
             Meaning::CloneGraph => {
                 let clone = Graph::holding(self.copy(call.handle(Role::Source)?).contents());
                 self.graphs.acquire(graph()?, call.end_ns(), clone);
@@ -112,7 +127,9 @@ impl Graphs {
                     false => graph.doubt(None),
                 }
             }
-            Meaning::Instantiate => self.instantiate(call.handle(Role::Executable)?, call.end_ns(), self.copy(graph()?)),
+            Meaning::Instantiate => {
+                self.instantiate(call.handle(Role::Executable)?, call.end_ns(), self.copy(graph()?))
+            }
             Meaning::UpdateExecutable => {
                 let mut update = self.copy(graph()?);
                 let graph = self.changing(call)?;
@@ -148,7 +165,10 @@ impl Graphs {
     /// The process has started another program.
     pub fn forget_handles(&mut self) {
         self.graphs = Handles::default();
-        self.executable_ids.release_all(u64::MAX, |_| true).into_iter().for_each(|id| self.retire(id));
+        self.executable_ids
+            .release_all(u64::MAX, |_| true)
+            .into_iter()
+            .for_each(|id| self.retire(id));
     }
 
     fn changing(&mut self, call: Interpreted) -> Option<&mut Graph> {
@@ -162,7 +182,11 @@ impl Graphs {
     }
 
     fn instantiate(&mut self, handle: u64, ts_ns: u64, graph: Graph) {
-        let id = self.executables.add(Executable { contents: graph.contents(), graph, ..Executable::default() });
+        let id = self.executables.add(Executable {
+            contents: graph.contents(),
+            graph,
+            ..Executable::default()
+        });
         if let Some(former) = self.executable_ids.acquire(handle, ts_ns, id) {
             self.retire(former);
         }
@@ -181,7 +205,10 @@ impl Graphs {
             Contents::one(kernels.id(call.node_kernel.as_ref()))
         } else if let Some(child) = call.handle(Role::Source) {
             self.copy(child).contents()
-        } else if call.text(Role::Kind).is_some_and(|kind| kind.to_lowercase().contains("conditional")) {
+        } else if call
+            .text(Role::Kind)
+            .is_some_and(|kind| kind.to_lowercase().contains("conditional"))
+        {
             Contents::unknown()
         } else {
             Contents::default()
@@ -207,7 +234,12 @@ impl Graphs {
             graph.nodes.remove(&node);
             return graph.nodes.extend(contents.map(|contents| (node, contents)));
         }
-        let holds_it = |graph: &mut Graph| contents.iter().flat_map(|it| it.kernels.keys()).any(|it| graph.anonymous.kernels.contains_key(it));
+        let holds_it = |graph: &mut Graph| {
+            contents
+                .iter()
+                .flat_map(|it| it.kernels.keys())
+                .any(|it| graph.anonymous.kernels.contains_key(it))
+        };
         if !self.graphs.values_mut().any(holds_it) {
             self.graphs.values_mut().for_each(|graph| graph.doubt(contents.as_ref()));
         }

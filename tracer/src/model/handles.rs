@@ -26,13 +26,18 @@ impl<T> Handles<T> {
 
     /// Releases every object that is `doomed` and was acquired by `entered_ns`.
     pub fn release_all(&mut self, entered_ns: u64, doomed: impl Fn(&T) -> bool) -> Vec<T> {
-        let released = self.0.extract_if(|_, (acquired_ns, object)| *acquired_ns <= entered_ns && doomed(object));
+        let released = self
+            .0
+            .extract_if(|_, (acquired_ns, object)| *acquired_ns <= entered_ns && doomed(object));
         released.map(|(_, (_, object))| object).collect()
     }
 
     /// The object, unless it was acquired after `ts_ns`.
     pub fn at(&self, handle: u64, ts_ns: u64) -> Option<&T> {
-        self.0.get(&handle).filter(|(acquired_ns, _)| *acquired_ns <= ts_ns).map(|(_, object)| object)
+        self.0
+            .get(&handle)
+            .filter(|(acquired_ns, _)| *acquired_ns <= ts_ns)
+            .map(|(_, object)| object)
     }
 
     pub fn get(&self, handle: u64) -> Option<&T> {

@@ -50,13 +50,19 @@ impl Links {
         // A link that was begun before the attach is met only now.
         if call.meaning() == Meaning::CreateLink || self.ids.get(handle).is_none() {
             let id = self.all.add(Link::default());
-            self.ids.acquire(handle, call.end_ns(), id).into_iter().for_each(|former| self.destroy(former));
+            self.ids
+                .acquire(handle, call.end_ns(), id)
+                .into_iter()
+                .for_each(|former| self.destroy(former));
         }
         let id = *self.ids.get(handle)?;
         let link = self.all.get_mut(id)?;
         match call.meaning() {
             Meaning::AddLinkInput => link.inputs.push(Input {
-                name: [Role::Path, Role::Name].into_iter().find_map(|role| call.text(role)).filter(|name| name != "0x0"),
+                name: [Role::Path, Role::Name]
+                    .into_iter()
+                    .find_map(|role| call.text(role))
+                    .filter(|name| name != "0x0"),
                 declared: call.text(Role::Kind).as_deref().map(input_kind),
                 code: call.code,
                 outcome: call.outcome(),
@@ -75,8 +81,11 @@ impl Links {
     pub fn source_of(&self, call: Interpreted, images: &Images) -> Option<u64> {
         let hash = |image: Option<u64>| images.get(image?)?.sha256.as_ref();
         let recent = || self.all.iter().rev().take(RECENT_LINKS);
-        let is_in_place = |link: &Link| link.output_address.is_some() && link.output_address == call.handle(Role::Image);
-        let is_copy = |link: &Link| hash(link.output).is_some() && hash(link.output) == hash(call.image);
+        let is_in_place = |link: &Link| {
+            link.output_address.is_some() && link.output_address == call.handle(Role::Image)
+        };
+        let is_copy =
+            |link: &Link| hash(link.output).is_some() && hash(link.output) == hash(call.image);
         let source = recent().find(|(_, link)| is_in_place(link) && !link.destroyed);
         source.or_else(|| recent().find(|(_, link)| is_copy(link))).map(|(id, _)| id)
     }

@@ -72,10 +72,15 @@ impl Memory {
             Meaning::AllocateManaged => self.allocate(call, allocation(Kind::Managed)?),
             Meaning::Free => self.free(call.handle(Role::Address)?, call.ts_ns)?,
             Meaning::CreatePhysical => {
-                let is_host = call.text(Role::Kind).is_some_and(|kind| kind.to_lowercase().contains("host"));
-                let device = call.number(Role::Device).map(|device| device as u32).filter(|_| !is_host);
+                let is_host =
+                    call.text(Role::Kind).is_some_and(|kind| kind.to_lowercase().contains("host"));
+                let device =
+                    call.number(Role::Device).map(|device| device as u32).filter(|_| !is_host);
                 let location = Location { context: None, device: device.or(location.device) };
-                let allocation = Allocation { location, ..allocation(if is_host { Kind::Host } else { Kind::Device })? };
+                let allocation = Allocation {
+                    location,
+                    ..allocation(if is_host { Kind::Host } else { Kind::Device })?
+                };
                 self.create_physical(call, allocation);
             }
             Meaning::RetainPhysical => self.physical_of(call)?.1.retains += 1,
@@ -87,13 +92,17 @@ impl Memory {
             Meaning::MapPhysical => {
                 let (id, physical) = self.physical_of(call)?;
                 physical.mappings += 1;
-                let (former, _) = self.mapped.insert(call.number(Role::Address)?, (id, call.end_ns()))?;
+                let (former, _) =
+                    self.mapped.insert(call.number(Role::Address)?, (id, call.end_ns()))?;
                 self.unmap(former, call.ts_ns);
             }
             Meaning::Unmap => {
                 let start = call.number(Role::Address)?;
                 let range = start..start.saturating_add(call.bytes()?);
-                let unmapped: Vec<_> = self.mapped.extract_if(range, |_, (_, since_ns)| *since_ns <= call.ts_ns).collect();
+                let unmapped: Vec<_> = self
+                    .mapped
+                    .extract_if(range, |_, (_, since_ns)| *since_ns <= call.ts_ns)
+                    .collect();
                 unmapped.into_iter().for_each(|(_, (id, _))| self.unmap(id, call.ts_ns));
             }
             _ => {}
@@ -102,13 +111,19 @@ impl Memory {
     }
 
     pub fn destroy(&mut self, destroyed: Destroyed, ts_ns: u64) {
-        let doomed = |allocation: &Allocation| allocation.dies_with_context && destroyed.held(allocation.location);
-        self.by_address.release_all(ts_ns, doomed).into_iter().for_each(|freed| self.count(ts_ns, freed, -1));
+        let doomed = |allocation: &Allocation| {
+            allocation.dies_with_context && destroyed.held(allocation.location)
+        };
+        self.by_address
+            .release_all(ts_ns, doomed)
+            .into_iter()
+            .for_each(|freed| self.count(ts_ns, freed, -1));
     }
 
     /// The process has started another program.
     pub fn free_all(&mut self, ts_ns: u64) {
-        let physical: Vec<_> = self.physical.drain().map(|(_, physical)| physical.allocation).collect();
+        let physical: Vec<_> =
+            self.physical.drain().map(|(_, physical)| physical.allocation).collect();
         let all = self.by_address.release_all(u64::MAX, |_| true).into_iter().chain(physical);
         all.for_each(|freed| self.count(ts_ns, freed, -1));
         (self.physical_ids, self.mapped) = Default::default();
@@ -130,7 +145,10 @@ impl Memory {
             return Some(());
         }
         // It was counted as freed when it was displaced; now the true time is known.
-        let index = self.displaced.iter().rposition(|(own, displaced_ns, _)| *own == address && *displaced_ns >= entered_ns)?;
+        let index = self
+            .displaced
+            .iter()
+            .rposition(|(own, displaced_ns, _)| *own == address && *displaced_ns >= entered_ns)?;
         let (_, displaced_ns, freed) = self.displaced.remove(index)?;
         self.count(entered_ns, freed, -1);
         self.count(displaced_ns, freed, 1);
@@ -140,7 +158,8 @@ impl Memory {
     fn create_physical(&mut self, call: Interpreted, allocation: Allocation) {
         let Some(handle) = call.number(Role::Physical) else { return };
         self.physical_count += 1;
-        if let Some(former) = self.physical_ids.acquire(handle, call.end_ns(), self.physical_count) {
+        if let Some(former) = self.physical_ids.acquire(handle, call.end_ns(), self.physical_count)
+        {
             self.physical.entry(former).and_modify(|physical| physical.retains = 0);
             self.free_if_unused(former, call.end_ns());
         }
@@ -154,12 +173,17 @@ impl Memory {
     }
 
     fn unmap(&mut self, id: u64, ts_ns: u64) {
-        self.physical.entry(id).and_modify(|physical| physical.mappings = physical.mappings.saturating_sub(1));
+        self.physical
+            .entry(id)
+            .and_modify(|physical| physical.mappings = physical.mappings.saturating_sub(1));
         self.free_if_unused(id, ts_ns);
     }
 
     fn free_if_unused(&mut self, id: u64, ts_ns: u64) {
-        if self.physical.get(&id).is_some_and(|physical| physical.retains == 0 && physical.mappings == 0)
+        if self
+            .physical
+            .get(&id)
+            .is_some_and(|physical| physical.retains == 0 && physical.mappings == 0)
             && let Some(freed) = self.physical.remove(&id)
         {
             self.count(ts_ns, freed.allocation, -1);
@@ -167,7 +191,9 @@ impl Memory {
     }
 
     fn count(&mut self, ts_ns: u64, allocation: Allocation, sign: i64) {
-        for gauges in [&mut self.total, self.by_device.entry(allocation.location.device).or_default()] {
+        for gauges in
+            [&mut self.total, self.by_device.entry(allocation.location.device).or_default()]
+        {
             gauges.0[allocation.kind as usize].change(ts_ns, sign * allocation.bytes);
         }
     }

@@ -70,7 +70,9 @@ impl Model {
                 let count = self.lost.entry(lost.class.clone()).or_default();
                 *count = count.saturating_add(lost.count);
             }
-            Event::Notice(notice) if self.notices.len() < MAX_NOTICES => self.notices.push(notice.clone()),
+            Event::Notice(notice) if self.notices.len() < MAX_NOTICES => {
+                self.notices.push(notice.clone())
+            }
             Event::End(end) => self.end = Some(end.clone()),
             Event::Notice(_) | Event::Unknown => {}
         }
@@ -82,10 +84,13 @@ impl Model {
 
     /// Whether `--calls` let through every call that is `needed`, of the APIs that `process` uses.
     pub fn traced_all(&self, process: &Process, needed: impl Fn(Meaning) -> bool) -> bool {
-        let selection: Option<Selection> = self.start.as_ref().and_then(|start| start.options.calls.parse().ok());
+        let selection: Option<Selection> =
+            self.start.as_ref().and_then(|start| start.options.calls.parse().ok());
         let apis: HashSet<api::Api> = process.libraries.iter().map(|library| library.api).collect();
-        let mut functions = apis.iter().flat_map(|api| api.functions()).filter(|function| needed(function.meaning));
-        selection.is_none_or(|selection| functions.all(|function| selection.includes(function.name)))
+        let mut functions =
+            apis.iter().flat_map(|api| api.functions()).filter(|function| needed(function.meaning));
+        selection
+            .is_none_or(|selection| functions.all(|function| selection.includes(function.name)))
     }
 
     fn process(&mut self, pid: u32) -> (&mut Process, &Images) {
@@ -93,7 +98,10 @@ impl Model {
             self.appeared += 1;
             self.appeared
         });
-        (self.processes.entry(key).or_insert_with(|| Process { pid, ..Process::default() }), &self.images)
+        (
+            self.processes.entry(key).or_insert_with(|| Process { pid, ..Process::default() }),
+            &self.images,
+        )
     }
 
     fn change_process(&mut self, about: &crate::event::Process) {

@@ -48,8 +48,10 @@ pub struct Modules {
 }
 
 pub fn is_lazy_load_failure(call: Interpreted) -> bool {
-    matches!(call.meaning(), Meaning::LookUpKernel | Meaning::LookUpSymbol | Meaning::GetLibraryModule)
-        && call.code.is_some_and(|code| LOAD_FAILURES.contains(&code))
+    matches!(
+        call.meaning(),
+        Meaning::LookUpKernel | Meaning::LookUpSymbol | Meaning::GetLibraryModule
+    ) && call.code.is_some_and(|code| LOAD_FAILURES.contains(&code))
 }
 
 impl Modules {
@@ -62,11 +64,20 @@ impl Modules {
     }
 
     /// A load that was cut off by the end of tracing is left out, since its fate is not known.
-    pub fn load(&mut self, call: Interpreted, location: Location, link: Option<u64>) -> Option<u64> {
+    pub fn load(
+        &mut self,
+        call: Interpreted,
+        location: Location,
+        link: Option<u64>,
+    ) -> Option<u64> {
         let has_failed = call.failed() || call.ended == Some(crate::event::Ending::Died);
         let handle = call.handle(Role::Module).filter(|_| call.succeeded());
         let id = self.all.add(Module {
-            state: if has_failed { State::Failed } else { call.succeeded().then_some(State::Loaded)? },
+            state: if has_failed {
+                State::Failed
+            } else {
+                call.succeeded().then_some(State::Loaded)?
+            },
             call: call.name.clone(),
             code: call.code,
             outcome: call.outcome(),
@@ -78,7 +89,11 @@ impl Modules {
             handles: handle.into_iter().collect(),
         });
         match handle {
-            Some(handle) => self.ids.acquire(handle, call.end_ns(), id).into_iter().for_each(|former| self.unload(former)),
+            Some(handle) => self
+                .ids
+                .acquire(handle, call.end_ns(), id)
+                .into_iter()
+                .for_each(|former| self.unload(former)),
             None => self.all.finish(id),
         }
         Some(id)
@@ -88,7 +103,8 @@ impl Modules {
         let id = self.id(call)?;
         let module = self.all.get_mut(id)?;
         if is_lazy_load_failure(call) && module.kernels.is_empty() {
-            (module.state, module.code, module.outcome) = (State::Failed, call.code, call.outcome());
+            (module.state, module.code, module.outcome) =
+                (State::Failed, call.code, call.outcome());
         }
         match call.meaning() {
             _ if !call.succeeded() => {}
@@ -98,7 +114,8 @@ impl Modules {
                 self.by_function.insert(function, id);
             }
             Meaning::GetLibraryModule => {
-                let alias = call.handle(Role::Value).filter(|alias| !module.handles.contains(alias))?;
+                let alias =
+                    call.handle(Role::Value).filter(|alias| !module.handles.contains(alias))?;
                 module.handles.push(alias);
                 self.ids.acquire(alias, call.end_ns(), id);
             }
@@ -114,7 +131,9 @@ impl Modules {
     /// Unloads what `destroyed` held, or everything.
     pub fn destroy(&mut self, destroyed: Option<Destroyed>, ts_ns: u64) {
         let location = |id: &u64| self.all.get(*id).and_then(|module| module.location);
-        let doomed = |id: &u64| destroyed.is_none_or(|destroyed| location(id).is_some_and(|it| destroyed.held(it)));
+        let doomed = |id: &u64| {
+            destroyed.is_none_or(|destroyed| location(id).is_some_and(|it| destroyed.held(it)))
+        };
         let mut ids = self.ids.release_all(ts_ns, doomed);
         ids.sort_unstable();
         ids.dedup();
@@ -126,7 +145,12 @@ impl Modules {
         if module.state == State::Loaded {
             module.state = State::Unloaded;
         }
-        for handle in module.handles.drain(..).filter(|handle| self.ids.get(*handle) == Some(&id)).collect::<Vec<_>>() {
+        for handle in module
+            .handles
+            .drain(..)
+            .filter(|handle| self.ids.get(*handle) == Some(&id))
+            .collect::<Vec<_>>()
+        {
             self.ids.release(handle, u64::MAX);
         }
         for function in module.kernels.values() {

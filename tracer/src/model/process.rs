@@ -84,10 +84,16 @@ impl Process {
                 let link = self.links.source_of(call, images);
                 self.modules.load(call, self.contexts.location(call, from_start), link);
             }
-            Meaning::Unload | Meaning::GetLibraryModule | Meaning::LookUpKernel | Meaning::LookUpSymbol => {
+            Meaning::Unload
+            | Meaning::GetLibraryModule
+            | Meaning::LookUpKernel
+            | Meaning::LookUpSymbol => {
                 self.modules.apply(call);
             }
-            Meaning::CreateLink | Meaning::AddLinkInput | Meaning::CompleteLink | Meaning::DestroyLink => {
+            Meaning::CreateLink
+            | Meaning::AddLinkInput
+            | Meaning::CompleteLink
+            | Meaning::DestroyLink => {
                 self.links.apply(call);
             }
             Meaning::EndCapture => drop(self.graphs.end_capture(call, self.captures.end(call))),
@@ -95,7 +101,9 @@ impl Process {
             Meaning::LaunchGraph => self.replay(call),
             // In a capture, an allocation only becomes a node.
             meaning if meaning.is_memory() && self.captures.of(call).is_some() => {}
-            meaning if meaning.is_memory() => drop(self.memory.apply(call, self.contexts.location(call, from_start))),
+            meaning if meaning.is_memory() => {
+                drop(self.memory.apply(call, self.contexts.location(call, from_start)))
+            }
             _ => {
                 self.captures.apply(call);
                 self.graphs.apply(call, &mut self.kernels);
@@ -156,7 +164,11 @@ impl Process {
 
     /// The images that this process's part of the model still refers to.
     pub(super) fn images(&self) -> impl Iterator<Item = u64> {
-        let of_links = self.links.all.iter().flat_map(|(_, link)| link.inputs.iter().map(|it| it.image).chain([link.output]));
+        let of_links = self
+            .links
+            .all
+            .iter()
+            .flat_map(|(_, link)| link.inputs.iter().map(|it| it.image).chain([link.output]));
         self.modules.all.iter().map(|(_, module)| module.image).chain(of_links).flatten()
     }
 }

@@ -22,15 +22,28 @@ pub fn line(event: &Event) -> Option<String> {
             let late = if library.late { "; earlier calls were not seen" } else { "" };
             (library.ts_ns, library.pid, format!("+++ tracing {}{late} +++", Safe(&library.path)))
         }
-        Event::Lost(lost) => (lost.ts_ns, 0, format!("!!! lost {} of class {} !!!", text::counted(lost.count, "event"), Safe(&lost.class))),
-        Event::Notice(notice) => (notice.ts_ns, notice.pid.unwrap_or(0), format!("!!! {} !!!", Safe(&notice.message))),
+        Event::Lost(lost) => (
+            lost.ts_ns,
+            0,
+            format!(
+                "!!! lost {} of class {} !!!",
+                text::counted(lost.count, "event"),
+                Safe(&lost.class)
+            ),
+        ),
+        Event::Notice(notice) => {
+            (notice.ts_ns, notice.pid.unwrap_or(0), format!("!!! {} !!!", Safe(&notice.message)))
+        }
         _ => return None,
     };
     Some(format!("{:4}.{:06} [{id}] {body}", ts_ns / 1_000_000_000, ts_ns % 1_000_000_000 / 1000))
 }
 
 pub fn ending(exit_status: Option<i32>, signal: Option<i32>) -> String {
-    let name = |signal| nix::sys::signal::Signal::try_from(signal).map_or(format!("signal {signal}"), |it| it.to_string());
+    let name = |signal| {
+        nix::sys::signal::Signal::try_from(signal)
+            .map_or(format!("signal {signal}"), |it| it.to_string())
+    };
     match (signal, exit_status) {
         (Some(signal), _) => format!("killed by {}", name(signal)),
         (_, Some(status)) => format!("exited with {status}"),
@@ -48,8 +61,12 @@ impl Display for CallText<'_> {
         match (call.dur_ns, &call.returned) {
             (None, _) => write!(f, " = ? ({})", call.outcome())?,
             (Some(dur_ns), Some(value)) => write!(f, " = {value} <{}>", text::duration(dur_ns))?,
-            (Some(dur_ns), None) if call.code.is_none() => write!(f, " <{}>", text::duration(dur_ns))?,
-            (Some(dur_ns), None) => write!(f, " = {} <{}>", Safe(&call.outcome()), text::duration(dur_ns))?,
+            (Some(dur_ns), None) if call.code.is_none() => {
+                write!(f, " <{}>", text::duration(dur_ns))?
+            }
+            (Some(dur_ns), None) => {
+                write!(f, " = {} <{}>", Safe(&call.outcome()), text::duration(dur_ns))?
+            }
         }
         call.launch.iter().try_for_each(|launch| write!(f, " {launch}"))
     }
@@ -57,8 +74,16 @@ impl Display for CallText<'_> {
 
 impl Display for Launch {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let shape = |shape: Option<[u32; 3]>| shape.map_or("?".into(), |[x, y, z]| format!("({x},{y},{z})"));
-        write!(f, "{}<<<{}, {}>>>", Safe(self.kernel.as_deref().unwrap_or("?")), shape(self.grid), shape(self.block))
+        let shape = |shape: Option<[u32; 3]>| {
+            shape.map_or("?".into(), |[x, y, z]| format!("({x},{y},{z})"))
+        };
+        write!(
+            f,
+            "{}<<<{}, {}>>>",
+            Safe(self.kernel.as_deref().unwrap_or("?")),
+            shape(self.grid),
+            shape(self.block)
+        )
     }
 }
 
@@ -85,8 +110,12 @@ impl Display for Value {
             Self::Float(number) => (*number as f32).fmt(f),
             Self::Address(address) => address.fmt(f),
             Self::Text(text) if is_enumerator(text) => f.write_str(text),
-            Self::Text(text) => write!(f, "\"{}\"", Safe(&text.replace('\\', "\\\\").replace('"', "\\\""))),
-            Self::List(items) => write!(f, "[{}]", items.iter().map(Self::to_string).collect::<Vec<_>>().join(", ")),
+            Self::Text(text) => {
+                write!(f, "\"{}\"", Safe(&text.replace('\\', "\\\\").replace('"', "\\\"")))
+            }
+            Self::List(items) => {
+                write!(f, "[{}]", items.iter().map(Self::to_string).collect::<Vec<_>>().join(", "))
+            }
             Self::Fields(fields) => write!(f, "{{{fields}}}"),
         }
     }

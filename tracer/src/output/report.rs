@@ -179,7 +179,8 @@ pub struct Device {
 
 impl Report {
     pub fn of(model: &Model) -> Self {
-        let mut shown: Vec<_> = model.processes().filter(|process| process.is_root || process.uses_gpu()).collect();
+        let mut shown: Vec<_> =
+            model.processes().filter(|process| process.is_root || process.uses_gpu()).collect();
         shown.sort_by_key(|process| process.calls.is_empty());
         Self {
             format: FORMAT,
@@ -201,7 +202,13 @@ impl Report {
             let all = self.lost_by_class.entry(class).or_default();
             *all = all.saturating_add(count);
         }
-        self.notices.extend(other.notices.into_iter().filter(|notice| !self.notices.contains(notice)).collect::<Vec<_>>());
+        self.notices.extend(
+            other
+                .notices
+                .into_iter()
+                .filter(|notice| !self.notices.contains(notice))
+                .collect::<Vec<_>>(),
+        );
         self.processes.extend(other.processes);
         self
     }
@@ -216,11 +223,21 @@ fn notices(model: &Model) -> Vec<String> {
     if notices.is_empty() && !model.processes().any(model::Process::uses_gpu) {
         notices.push("no GPU library (libcuda or libamdhip64) was ever mapped, so there were no calls to trace".into());
     }
-    if let Some(calls) = model.start.as_ref().map(|start| &start.options.calls).filter(|it| !matches!(it.as_str(), "default" | "all")) {
+    if let Some(calls) = model
+        .start
+        .as_ref()
+        .map(|start| &start.options.calls)
+        .filter(|it| !matches!(it.as_str(), "default" | "all"))
+    {
         notices.push(format!("only --calls {calls} were traced"));
     }
-    let knows_captures = |process| model.traced_all(process, |it| matches!(it, Meaning::BeginCapture | Meaning::EndCapture));
-    if model.processes().any(|process| process.kernels.iter().next().is_some() && !knows_captures(process)) {
+    let knows_captures = |process| {
+        model.traced_all(process, |it| matches!(it, Meaning::BeginCapture | Meaning::EndCapture))
+    };
+    if model
+        .processes()
+        .any(|process| process.kernels.iter().next().is_some() && !knows_captures(process))
+    {
         notices.push("graph calls were not traced, so a launch captured into a graph counts as a launch, and its replays do not".into());
     }
     notices
@@ -231,7 +248,11 @@ impl Process {
         let about = process.about.as_ref();
         let knows_memory = model.traced_all(process, Meaning::is_memory);
         let devices = process.memory.by_device.iter().filter(|_| knows_memory);
-        let library = |it: &crate::event::Library| Library { api: it.api, path: it.path.clone(), version: it.version.clone() };
+        let library = |it: &crate::event::Library| Library {
+            api: it.api,
+            path: it.path.clone(),
+            version: it.version.clone(),
+        };
         Self {
             pid: process.pid,
             command: about.and_then(|about| about.command.clone()),
@@ -249,14 +270,17 @@ impl Process {
             kernels: kernels(process),
             graphs: graphs(process),
             memory: knows_memory.then(|| Memory::of(&process.memory.total)),
-            devices: devices.map(|(index, gauges)| Device { index: *index, memory: Memory::of(gauges) }).collect(),
+            devices: devices
+                .map(|(index, gauges)| Device { index: *index, memory: Memory::of(gauges) })
+                .collect(),
         }
     }
 }
 
 impl Memory {
     fn of(gauges: &Gauges) -> Self {
-        let usage = |kind| Usage { live_bytes: gauges.of(kind).live(), peak_bytes: gauges.of(kind).peak() };
+        let usage =
+            |kind| Usage { live_bytes: gauges.of(kind).live(), peak_bytes: gauges.of(kind).peak() };
         Self { device: usage(Kind::Device), host: usage(Kind::Host), managed: usage(Kind::Managed) }
     }
 }
@@ -341,8 +365,15 @@ fn kernels(process: &model::Process) -> Vec<Kernel> {
 fn graphs(process: &model::Process) -> Vec<Graph> {
     let graphs = process.graphs.executables.iter().map(|(id, executable)| {
         let kernels = executable.contents.kernels.iter();
-        let kernels = kernels.map(|(id, count)| GraphKernel { symbol: process.kernels.symbol(*id).cloned(), count: *count });
-        Graph { id, replays: executable.replays, kernels: (!executable.contents.unsure).then(|| kernels.collect()) }
+        let kernels = kernels.map(|(id, count)| GraphKernel {
+            symbol: process.kernels.symbol(*id).cloned(),
+            count: *count,
+        });
+        Graph {
+            id,
+            replays: executable.replays,
+            kernels: (!executable.contents.unsure).then(|| kernels.collect()),
+        }
     });
     graphs.collect()
 }

@@ -12,19 +12,31 @@ const NAME_WIDTH: usize = 90;
 
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        let calls = self.processes.iter().flat_map(|process| &process.calls).map(|calls| calls.count).sum();
-        let lost = self.lost_by_class.iter().map(|(class, count)| format!("{count} {}", Safe(class)));
+        let calls =
+            self.processes.iter().flat_map(|process| &process.calls).map(|calls| calls.count).sum();
+        let lost =
+            self.lost_by_class.iter().map(|(class, count)| format!("{count} {}", Safe(class)));
         let lost = match self.lost {
             0 => "nothing lost".into(),
-            all => format!("{} LOST ({}), so the figures below are incomplete", counted(all, "event"), lost.collect::<Vec<_>>().join(", ")),
+            all => format!(
+                "{} LOST ({}), so the figures below are incomplete",
+                counted(all, "event"),
+                lost.collect::<Vec<_>>().join(", ")
+            ),
         };
-        writeln!(f, "gputrace: {} in {}, {lost}", counted(calls, "call"), duration(self.duration_ns))?;
+        writeln!(
+            f,
+            "gputrace: {} in {}, {lost}",
+            counted(calls, "call"),
+            duration(self.duration_ns)
+        )?;
         if !self.complete {
             writeln!(f, "note: the recording is incomplete: it has no end event")?;
         }
         self.notices.iter().try_for_each(|notice| writeln!(f, "note: {}", Safe(notice)))?;
 
-        let (active, idle): (Vec<_>, Vec<_>) = self.processes.iter().partition(|process| !process.calls.is_empty());
+        let (active, idle): (Vec<_>, Vec<_>) =
+            self.processes.iter().partition(|process| !process.calls.is_empty());
         active.iter().try_for_each(|process| write!(f, "\n{process}"))?;
         if !idle.is_empty() {
             writeln!(f, "\nno calls from")?;
@@ -38,7 +50,8 @@ impl Display for Report {
 }
 
 fn heading(process: &Process) -> String {
-    let command = text::shortened(&process.command.as_deref().unwrap_or_default().join(" "), NAME_WIDTH);
+    let command =
+        text::shortened(&process.command.as_deref().unwrap_or_default().join(" "), NAME_WIDTH);
     let details = [
         process.rank.map(|rank| format!("rank {rank}")),
         process.container.as_ref().map(|id| format!("container {id:.12}")),
@@ -52,9 +65,14 @@ fn heading(process: &Process) -> String {
 impl Display for Process {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         writeln!(f, "{}", heading(self))?;
-        self.libraries.iter().try_for_each(|library| writeln!(f, "  uses {}", Safe(&library.path)))?;
+        self.libraries
+            .iter()
+            .try_for_each(|library| writeln!(f, "  uses {}", Safe(&library.path)))?;
         if self.attached_late {
-            writeln!(f, "  attached late: earlier calls, modules, allocations and graphs are unknown")?;
+            writeln!(
+                f,
+                "  attached late: earlier calls, modules, allocations and graphs are unknown"
+            )?;
         }
         for call in self.unreturned.iter().take(ROWS) {
             writeln!(f, "  never returned, in thread {}: {}", call.tid, CallText(call))?;
@@ -77,36 +95,61 @@ fn write_calls(f: &mut Formatter, process: &Process) -> fmt::Result {
     let (failed, rest): (Vec<_>, Vec<_>) = rest.iter().partition(|calls| calls.errors > 0);
     let shown = longest.len() + failed.len();
     let calls: Vec<_> = longest.iter().chain(failed).chain(rest).collect();
-    let table = Table::top(["call", ">count", ">host time", ">mean", ">max", "errors"], &calls, shown, |calls| {
-        let errors = calls.errors_by_result.iter().map(|(result, count)| format!("{count} {result}"));
-        let returned = calls.count - calls.unreturned;
-        let time = |ns| if returned == 0 { "?".into() } else { duration(ns) };
-        [
-            calls.name.to_string(),
-            calls.count.to_string(),
-            time(calls.total_ns),
-            time(calls.total_ns / returned.max(1)),
-            time(calls.max_ns),
-            errors.collect::<Vec<_>>().join(", "),
-        ]
-    });
+    let table = Table::top(
+        ["call", ">count", ">host time", ">mean", ">max", "errors"],
+        &calls,
+        shown,
+        |calls| {
+            let errors =
+                calls.errors_by_result.iter().map(|(result, count)| format!("{count} {result}"));
+            let returned = calls.count - calls.unreturned;
+            let time = |ns| if returned == 0 { "?".into() } else { duration(ns) };
+            [
+                calls.name.to_string(),
+                calls.count.to_string(),
+                time(calls.total_ns),
+                time(calls.total_ns / returned.max(1)),
+                time(calls.max_ns),
+                errors.collect::<Vec<_>>().join(", "),
+            ]
+        },
+    );
     write!(f, "\n{table}")
 }
 
 fn kernel_name(symbol: Option<&str>) -> String {
-    symbol.map_or("(name not known)".into(), |symbol| text::shortened(&text::demangled_name(symbol), NAME_WIDTH))
+    symbol.map_or("(name not known)".into(), |symbol| {
+        text::shortened(&text::demangled_name(symbol), NAME_WIDTH)
+    })
 }
 
 fn write_kernels(f: &mut Formatter, process: &Process) -> fmt::Result {
     if !process.kernels.is_empty() {
-        let table = Table::top([">launches", ">in graphs", ">failed", ">module", "kernel"], &process.kernels, ROWS, |kernel| {
-            let module = kernel.module.map(|id| id.to_string()).unwrap_or_default();
-            let (in_graphs, failed) = (unless_zero(kernel.graph_launches), unless_zero(kernel.failed_launches));
-            [kernel.launches.to_string(), in_graphs, failed, module, kernel_name(kernel.symbol.as_deref())]
-        });
+        let table = Table::top(
+            [">launches", ">in graphs", ">failed", ">module", "kernel"],
+            &process.kernels,
+            ROWS,
+            |kernel| {
+                let module = kernel.module.map(|id| id.to_string()).unwrap_or_default();
+                let (in_graphs, failed) =
+                    (unless_zero(kernel.graph_launches), unless_zero(kernel.failed_launches));
+                [
+                    kernel.launches.to_string(),
+                    in_graphs,
+                    failed,
+                    module,
+                    kernel_name(kernel.symbol.as_deref()),
+                ]
+            },
+        );
         write!(f, "\n{table}")?;
     }
-    let unknown: u64 = process.graphs.iter().filter(|graph| graph.kernels.is_none()).map(|graph| graph.replays).sum();
+    let unknown: u64 = process
+        .graphs
+        .iter()
+        .filter(|graph| graph.kernels.is_none())
+        .map(|graph| graph.replays)
+        .sum();
     if unknown > 0 {
         writeln!(f, "\n  {} of graphs whose kernels are not known", counted(unknown, "replay"))?;
     }
@@ -116,9 +159,18 @@ fn write_kernels(f: &mut Formatter, process: &Process) -> fmt::Result {
 /// "fatbin, 2.1 MiB, sm_80 sm_90, from libops.so"
 fn describe(image: Option<&Image>) -> String {
     let Some(image) = image else { return String::new() };
-    let file = image.origin.as_ref().map(|origin| format!("from {}", origin.path.rsplit('/').next().unwrap_or_default()));
-    let targets = Some(text::shortened(&image.targets.join(" "), 50)).filter(|targets| !targets.is_empty());
-    let parts = [Some(image.kind.map_or("not read".into(), |kind| kind.to_string())), image.bytes.map(bytes), targets, file];
+    let file = image
+        .origin
+        .as_ref()
+        .map(|origin| format!("from {}", origin.path.rsplit('/').next().unwrap_or_default()));
+    let targets =
+        Some(text::shortened(&image.targets.join(" "), 50)).filter(|targets| !targets.is_empty());
+    let parts = [
+        Some(image.kind.map_or("not read".into(), |kind| kind.to_string())),
+        image.bytes.map(bytes),
+        targets,
+        file,
+    ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
@@ -128,18 +180,29 @@ fn write_modules(f: &mut Formatter, process: &Process) -> fmt::Result {
     }
     let mut modules: Vec<&Module> = process.modules.iter().collect();
     if modules.len() > ROWS {
-        modules.sort_by_key(|module| (module.state != State::Failed, std::cmp::Reverse(module.load_ns)));
+        modules.sort_by_key(|module| {
+            (module.state != State::Failed, std::cmp::Reverse(module.load_ns))
+        });
     }
-    let table = Table::top([">module", "state", ">load time", ">kernels", "image"], &modules, ROWS, |module| {
-        let state = match module.state {
-            State::Loaded => "loaded".into(),
-            State::Unloaded => "unloaded".into(),
-            State::Failed => format!("failed: {}", module.result),
-        };
-        let link = module.link.map(|link| format!(", output of link {link}")).unwrap_or_default();
-        let (time, kernels) = (module.load_ns.map(duration).unwrap_or_default(), unless_zero(module.kernels.len() as u64));
-        [module.id.to_string(), state, time, kernels, describe(module.image.as_ref()) + &link]
-    });
+    let table = Table::top(
+        [">module", "state", ">load time", ">kernels", "image"],
+        &modules,
+        ROWS,
+        |module| {
+            let state = match module.state {
+                State::Loaded => "loaded".into(),
+                State::Unloaded => "unloaded".into(),
+                State::Failed => format!("failed: {}", module.result),
+            };
+            let link =
+                module.link.map(|link| format!(", output of link {link}")).unwrap_or_default();
+            let (time, kernels) = (
+                module.load_ns.map(duration).unwrap_or_default(),
+                unless_zero(module.kernels.len() as u64),
+            );
+            [module.id.to_string(), state, time, kernels, describe(module.image.as_ref()) + &link]
+        },
+    );
     write!(f, "\n{table}")
 }
 
@@ -155,7 +218,11 @@ fn write_links(f: &mut Formatter, links: &[Link]) -> fmt::Result {
         writeln!(f, "\n  link {} {}", link.id, Safe(&outcome))?;
         for input in link.inputs.iter().take(ROWS) {
             let name = input.name.as_deref().unwrap_or("(unnamed)");
-            let detail = if input.code == Some(0) { describe(input.image.as_ref()) } else { format!("failed: {}", input.result) };
+            let detail = if input.code == Some(0) {
+                describe(input.image.as_ref())
+            } else {
+                format!("failed: {}", input.result)
+            };
             writeln!(f, "    {}", Safe(&format!("{name}: {detail}")))?;
         }
         if link.inputs.len() > ROWS {
@@ -172,8 +239,12 @@ fn write_memory(f: &mut Formatter, process: &Process) -> fmt::Result {
     let Some(Memory { device, host, managed }) = &process.memory else { return Ok(()) };
     let mut rows = vec![("device".to_owned(), device)];
     if process.devices.iter().filter(|device| device.memory.device.peak_bytes > 0).count() > 1 {
-        let name = |index: Option<u32>| index.map_or("  on an unknown device".into(), |index| format!("  on device {index}"));
-        rows.extend(process.devices.iter().map(|device| (name(device.index), &device.memory.device)));
+        let name = |index: Option<u32>| {
+            index.map_or("  on an unknown device".into(), |index| format!("  on device {index}"))
+        };
+        rows.extend(
+            process.devices.iter().map(|device| (name(device.index), &device.memory.device)),
+        );
     }
     rows.extend([("pinned host".to_owned(), host), ("managed".to_owned(), managed)]);
     rows.retain(|(_, usage)| usage.peak_bytes > 0);

@@ -18,8 +18,17 @@ impl<const N: usize> Table<N> {
     }
 
     /// Shows the first `limit` of `items`, indented, and says how many more there are.
-    pub fn top<T>(headings: [&'static str; N], items: &[T], limit: usize, row: impl Fn(&T) -> [String; N]) -> Self {
-        Self { omitted: items.len().saturating_sub(limit), indent: 2, ..Self::new(headings, items.iter().take(limit).map(row)) }
+    pub fn top<T>(
+        headings: [&'static str; N],
+        items: &[T],
+        limit: usize,
+        row: impl Fn(&T) -> [String; N],
+    ) -> Self {
+        Self {
+            omitted: items.len().saturating_sub(limit),
+            indent: 2,
+            ..Self::new(headings, items.iter().take(limit).map(row))
+        }
     }
 }
 
@@ -29,12 +38,18 @@ impl<const N: usize> fmt::Display for Table<N> {
         let lines = || std::iter::once(&headings).chain(&self.rows);
         // A column with nothing in it is left out.
         let columns = (0..N).filter(|column| self.rows.iter().any(|row| !row[*column].is_empty()));
-        let widths: Vec<_> = columns.map(|column| (column, lines().map(|row| row[column].chars().count()).max())).collect();
+        let widths: Vec<_> = columns
+            .map(|column| (column, lines().map(|row| row[column].chars().count()).max()))
+            .collect();
         for row in lines() {
             let mut line = " ".repeat(self.indent);
             for (column, width) in &widths {
                 let (cell, width) = (&row[*column], width.unwrap_or(0).min(200));
-                line += &if self.headings[*column].starts_with('>') { format!("{cell:>width$}  ") } else { format!("{cell:width$}  ") };
+                line += &if self.headings[*column].starts_with('>') {
+                    format!("{cell:>width$}  ")
+                } else {
+                    format!("{cell:width$}  ")
+                };
             }
             writeln!(f, "{}", line.trim_end())?;
         }

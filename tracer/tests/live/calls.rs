@@ -21,27 +21,44 @@ const OCCUPANCY: &str = "cuOccupancyMaxPotentialBlockSize";
 fn nested_exports_count_once() -> Outcome {
     let source = "int cuInner(void) { return 7; } int cuByJump(void) { return cuInner(); } int cuByCall(void) { return cuInner() + 1; }";
     let library = compile("libcuda.so.1", source, &["-shared", "-fPIC", "-O2"]);
-    let traced = trace(&[built("open_late"), library, "cuByJump".into(), "cuByCall".into(), "cuInner".into()]);
+    let traced = trace(&[
+        built("open_late"),
+        library,
+        "cuByJump".into(),
+        "cuByCall".into(),
+        "cuInner".into(),
+    ]);
     assert_eq!(traced.call_names(), ["cuByJump", "cuByCall", "cuInner"]);
     assert_eq!(column(&json!(traced.of_type("call")), "code"), json!([7, 8, 7]));
 
-    let traced = trace_with(&steps(&format!("{LOADED} call-back nest")), |it| it.args(["--calls", "all"]));
+    let traced =
+        trace_with(&steps(&format!("{LOADED} call-back nest")), |it| it.args(["--calls", "all"]));
     assert_eq!((traced.calls(OCCUPANCY).len(), traced.calls("cuDriverGetVersion").len()), (1, 1));
     Ok(())
 }
 
 fn a_call_left_by_longjmp_is_unobserved() -> Outcome {
-    let traced = trace_with(&steps(&format!("{LOADED} call-back jump call-back jump launch sync")), |it| it.args(["--calls", "all"]));
+    let traced =
+        trace_with(&steps(&format!("{LOADED} call-back jump call-back jump launch sync")), |it| {
+            it.args(["--calls", "all"])
+        });
     assert_eq!(traced.finished.status, 0);
-    assert_eq!(column(&json!(traced.calls(OCCUPANCY)), "ended"), json!(["unobserved", "unobserved"]));
+    assert_eq!(
+        column(&json!(traced.calls(OCCUPANCY)), "ended"),
+        json!(["unobserved", "unobserved"])
+    );
     assert!(traced.call_names().ends_with(&["cuLaunchKernel", "cuCtxSynchronize"]));
     Ok(())
 }
 
 fn a_call_that_crashes_has_died() -> Outcome {
-    let traced = trace_with(&steps(&format!("{LOADED} call-back crash")), |it| it.args(["--calls", "all"]));
+    let traced =
+        trace_with(&steps(&format!("{LOADED} call-back crash")), |it| it.args(["--calls", "all"]));
     let call = traced.calls(OCCUPANCY)[0];
-    assert_eq!([&call["ended"], &call["dur_ns"], &call["args"]["blockSizeLimit"]], [&json!("died"), &json!(null), &json!(32)]);
+    assert_eq!(
+        [&call["ended"], &call["dur_ns"], &call["args"]["blockSizeLimit"]],
+        [&json!("died"), &json!(null), &json!(32)]
+    );
     assert_eq!((traced.finished.status, &traced.process()["signal"]), (139, &json!(11)));
     assert_has(&traced.finished.stderr, "never returned");
     Ok(())
@@ -55,7 +72,10 @@ fn a_stuck_call_is_open_and_then_detached() -> Outcome {
     attached.tracer.signal(Signal::SIGINT);
     let traced = attached.finish();
     let (open, call) = (traced.of_type("open"), traced.calls(OCCUPANCY)[0]);
-    assert_eq!((open.len(), &open[0]["ts_ns"], &call["ended"]), (1, &call["ts_ns"], &json!("detached")));
+    assert_eq!(
+        (open.len(), &open[0]["ts_ns"], &call["ended"]),
+        (1, &call["ts_ns"], &json!("detached"))
+    );
     assert!(target.is_running());
     Ok(())
 }
@@ -71,7 +91,9 @@ fn a_call_begun_before_the_attach_is_left_out() -> Outcome {
 
 fn recorded_and_lost_add_up() -> Outcome {
     const SYNCS: u64 = 300_000;
-    let mut target = Running::steps(&format!("{LOADED} quiet ready repeat {SYNCS} sync end alloc 4096 free-inside"));
+    let mut target = Running::steps(&format!(
+        "{LOADED} quiet ready repeat {SYNCS} sync end alloc 4096 free-inside"
+    ));
     let attached = Attached::to(&target, &[]);
     attached.tracer.pause();
     target.go_on();
@@ -81,16 +103,24 @@ fn recorded_and_lost_add_up() -> Outcome {
     let lost = traced.report["lost_by_class"]["sync"].as_u64().unwrap();
     assert!(lost > 0 && traced.events.last().unwrap()["lost"] == lost);
     assert_eq!(traced.calls("cuCtxSynchronize").len() as u64 + lost, SYNCS);
-    assert!(traced.call_names().ends_with(&["cuMemAlloc_v2", "cuMemFree_v2"]), "rare calls outlive common ones");
+    assert!(
+        traced.call_names().ends_with(&["cuMemAlloc_v2", "cuMemFree_v2"]),
+        "rare calls outlive common ones"
+    );
     assert_has(&traced.finished.stderr, &format!("{lost} events LOST"));
     Ok(())
 }
 
 fn captured_launches_count_when_replayed() -> Outcome {
-    let captured = "stream launch begin-capture launch launch end-capture instantiate replay replay replay";
+    let captured =
+        "stream launch begin-capture launch launch end-capture instantiate replay replay replay";
     let by_hand = "get fault graph add-node instantiate replay get _Z4axpyPfi update-node replay clone-graph nest-graph instantiate replay";
-    let kernels = trace(&steps(&format!("{LOADED} {captured} {by_hand}"))).process()["kernels"].clone();
+    let kernels =
+        trace(&steps(&format!("{LOADED} {captured} {by_hand}"))).process()["kernels"].clone();
     assert_eq!(column(&kernels, "symbol"), json!(["idle", "fault", "_Z4axpyPfi"]));
-    assert_eq!((column(&kernels, "launches"), column(&kernels, "graph_launches")), (json!([1, 0, 0]), json!([6, 2, 1])));
+    assert_eq!(
+        (column(&kernels, "launches"), column(&kernels, "graph_launches")),
+        (json!([1, 0, 0]), json!([6, 2, 1]))
+    );
     Ok(())
 }

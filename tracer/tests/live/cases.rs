@@ -24,7 +24,10 @@ impl Case {
     pub fn run(self) -> Outcome {
         let traced = trace(&steps(&self.steps));
         let crash = (traced.finished.status == 128 + libc::SIGSEGV).then_some("SEGV");
-        assert_eq!(traced.finished.stdout.lines().chain(crash).collect::<Vec<_>>().join(" "), self.codes);
+        assert_eq!(
+            traced.finished.stdout.lines().chain(crash).collect::<Vec<_>>().join(" "),
+            self.codes
+        );
         Ok(())
     }
 }

@@ -23,7 +23,10 @@ fn assert_as_expected(traced: &Traced) {
     let expected = json_lines(&traced.finished.stdout);
     assert_eq!(json!(traced.call_names()), column(&json!(expected), "name"));
     for (call, expected) in traced.of_type("call").iter().zip(expected) {
-        assert_eq!(json!({"name": call["name"], "code": call["code"], "args": call["args"]}), expected);
+        assert_eq!(
+            json!({"name": call["name"], "code": call["code"], "args": call["args"]}),
+            expected
+        );
         assert!(call["result"].is_string() && call["dur_ns"].is_u64(), "{call}");
     }
 }
@@ -31,7 +34,8 @@ fn assert_as_expected(traced: &Traced) {
 fn the_stand_in_is_traced_as_it_expects() -> Outcome {
     let traced = trace_with(&[built("expect_cuda")], |it| it.args(["--calls", "all"]));
     assert_as_expected(&traced);
-    for name in std::fs::read_to_string(in_tests("fixtures/commonly-wrapped.txt")).unwrap().lines() {
+    for name in std::fs::read_to_string(in_tests("fixtures/commonly-wrapped.txt")).unwrap().lines()
+    {
         assert!(traced.call_names().contains(&name), "{name} was not called");
     }
     let launch = |name| traced.calls(name)[0]["launch"].clone();
@@ -42,14 +46,23 @@ fn the_stand_in_is_traced_as_it_expects() -> Outcome {
     assert_eq!(launch("cuLaunchGrid"), idle([5, 6, 1], [8, 4, 2], 96, json!("0x0")));
 
     let on_real_gpu = crate::common::events(&in_tests("fixtures/recordings/expect.jsonl.zst"));
-    let real_codes: Vec<_> = on_real_gpu.iter().filter(|event| event["type"] == "call").map(|call| &call["code"]).collect();
-    assert_eq!(traced.of_type("call").iter().map(|call| &call["code"]).collect::<Vec<_>>(), real_codes);
+    let real_codes: Vec<_> = on_real_gpu
+        .iter()
+        .filter(|event| event["type"] == "call")
+        .map(|call| &call["code"])
+        .collect();
+    assert_eq!(
+        traced.of_type("call").iter().map(|call| &call["code"]).collect::<Vec<_>>(),
+        real_codes
+    );
     Ok(())
 }
 
 fn the_real_libcuda_is_traced_as_it_expects() -> Outcome {
     let driver = need_installed("GPUTRACE_TEST_DRIVER")?;
-    let traced = trace_with(&[built("expect_cuda")], |it| it.args(["--calls", "all"]).env("LD_LIBRARY_PATH", driver));
+    let traced = trace_with(&[built("expect_cuda")], |it| {
+        it.args(["--calls", "all"]).env("LD_LIBRARY_PATH", driver)
+    });
     assert_as_expected(&traced);
     assert_eq!(traced.of_type("library")[0]["version"], "595.45.04");
     assert_eq!(traced.calls("cuDriverGetVersion")[0]["args"]["driverVersion"], 13020);
@@ -70,7 +83,13 @@ fn the_real_libamdhip64_is_traced_as_it_expects() -> Outcome {
 fn an_export_newer_than_the_table_has_name_result_and_duration() -> Outcome {
     let source = "int cuTeleport_v9(void) { return 801; } int cuInvent(void) { return 123456; } int helper(void) { return 0; }";
     let library = compile("libcuda.so.9", source, &["-shared", "-fPIC"]);
-    let traced = trace(&[built("open_late"), library, "cuTeleport_v9".into(), "cuInvent".into(), "helper".into()]);
+    let traced = trace(&[
+        built("open_late"),
+        library,
+        "cuTeleport_v9".into(),
+        "cuInvent".into(),
+        "helper".into(),
+    ]);
     let calls = json!(traced.of_type("call"));
     assert_eq!(column(&calls, "name"), json!(["cuTeleport_v9", "cuInvent"]));
     assert_eq!(column(&calls, "code"), json!([801, 123456]));
@@ -98,7 +117,10 @@ fn kernels_loaded_before_the_attach_are_named() -> Outcome {
 }
 
 fn a_handle_that_is_used_again_gets_its_new_name() -> Outcome {
-    let traced = launches_after_attach("load good.ptx get idle", "launch unload load other.ptx get other launch unload launch");
+    let traced = launches_after_attach(
+        "load good.ptx get idle",
+        "launch unload load other.ptx get other launch unload launch",
+    );
     let launches = json!(traced.calls("cuLaunchKernel"));
     assert_eq!(launches[0]["args"]["f"], launches[1]["args"]["f"]);
     assert_eq!(column(&column(&launches, "launch"), "kernel"), json!(["idle", "other", null]));
@@ -107,19 +129,33 @@ fn a_handle_that_is_used_again_gets_its_new_name() -> Outcome {
 
 fn a_very_long_name_is_whole() -> Outcome {
     let (name, ptx) = ("k".repeat(20_000) + "end", scratch().join("long.ptx"));
-    std::fs::write(&ptx, std::fs::read_to_string(in_tests("fixtures/images/other.ptx")).unwrap().replace("other", &name)).unwrap();
+    std::fs::write(
+        &ptx,
+        std::fs::read_to_string(in_tests("fixtures/images/other.ptx"))
+            .unwrap()
+            .replace("other", &name),
+    )
+    .unwrap();
     let load = format!("load {} get {name}", ptx.display());
-    for traced in [trace(&steps(&format!("init {load} launch"))), launches_after_attach(&load, "launch")] {
+    for traced in
+        [trace(&steps(&format!("init {load} launch"))), launches_after_attach(&load, "launch")]
+    {
         assert_eq!(column(&traced.process()["kernels"], "symbol"), json!([name]));
     }
     Ok(())
 }
 
 fn choosing_only_launches_keeps_their_names() -> Outcome {
-    let traced = trace_with(&steps("init load good.ptx get idle alloc 64 launch"), |it| it.args(["--calls", "launch"]));
+    let traced = trace_with(&steps("init load good.ptx get idle alloc 64 launch"), |it| {
+        it.args(["--calls", "launch"])
+    });
     assert_eq!(traced.call_names(), ["cuLaunchKernel"]);
     assert_eq!(traced.process()["kernels"][0]["symbol"], "idle");
-    assert_eq!(traced.process()["memory"], json!(null), "allocations were not traced, so they are not zero");
+    assert_eq!(
+        traced.process()["memory"],
+        json!(null),
+        "allocations were not traced, so they are not zero"
+    );
     Ok(())
 }
 
@@ -132,7 +168,10 @@ fn the_demo_is_rebuilt_from_link_to_launch() -> Outcome {
     assert_eq!(column(modules, "link"), json!([link["id"], null]));
     assert_eq!(modules[0]["image"]["sha256"], link["output"]["sha256"]);
     assert_eq!(modules[1]["image"]["sha256"], link["inputs"][0]["image"]["sha256"]);
-    assert_eq!((&process["kernels"][0]["module"], &process["kernels"][0]["launches"]), (&modules[0]["id"], &json!(3)));
+    assert_eq!(
+        (&process["kernels"][0]["module"], &process["kernels"][0]["launches"]),
+        (&modules[0]["id"], &json!(3))
+    );
     assert_eq!(process["memory"]["device"], json!({"live_bytes": 1 << 20, "peak_bytes": 17 << 20}));
     assert_eq!(process["devices"][0]["index"], 0);
     Ok(())
@@ -140,7 +179,10 @@ fn the_demo_is_rebuilt_from_link_to_launch() -> Outcome {
 
 fn text_from_the_target_stays_text() -> Outcome {
     let hostile = "a\x1b[2J\u{9b}\u{202e}\"b";
-    let traced = trace_with(&steps(&format!("init load good.ptx get {hostile} load-file {hostile}")), |it| it.arg("--text"));
+    let traced = trace_with(
+        &steps(&format!("init load good.ptx get {hostile} load-file {hostile}")),
+        |it| it.arg("--text"),
+    );
     assert_eq!(traced.calls("cuModuleGetFunction")[0]["args"]["name"], hostile);
     assert_has(&traced.finished.stderr, r#"name="a\u{1b}[2J\u{9b}\u{202e}\"b""#);
     for output in [&traced.finished.stderr, &std::fs::read_to_string(&traced.recording).unwrap()] {

@@ -22,9 +22,15 @@ mod processes;
 mod session;
 
 fn main() {
-    let listed = [calls::TESTS, decoding::TESTS, privileges::TESTS, processes::TESTS, session::TESTS].concat();
-    let listed = listed.into_iter().map(|(name, test)| trial(name.trim_start_matches("live::").into(), test));
-    let cases = cases::all().into_iter().map(|case| trial(format!("cases::{}", case.name), move || case.run()));
+    let listed =
+        [calls::TESTS, decoding::TESTS, privileges::TESTS, processes::TESTS, session::TESTS]
+            .concat();
+    let listed = listed
+        .into_iter()
+        .map(|(name, test)| trial(name.trim_start_matches("live::").into(), test));
+    let cases = cases::all()
+        .into_iter()
+        .map(|case| trial(format!("cases::{}", case.name), move || case.run()));
     let conclusion = libtest_mimic::run(&Arguments::from_args(), listed.chain(cases).collect());
     rig::clean_up();
     conclusion.exit();
@@ -33,7 +39,9 @@ fn main() {
 fn trial(name: String, test: impl FnOnce() -> Outcome + Send + 'static) -> Trial {
     Trial::ignorable_test(name, || match rig::need_root().and_then(|()| test()) {
         Ok(()) => Ok(Completion::Completed),
-        Err(missing) if std::env::var("CI").is_ok_and(|ci| ci == "true") => Err(format!("CI may not skip a test: {}", missing.0).into()),
+        Err(missing) if std::env::var("CI").is_ok_and(|ci| ci == "true") => {
+            Err(format!("CI may not skip a test: {}", missing.0).into())
+        }
         Err(missing) => Ok(Completion::ignored_with(format!("SKIPPED: {}", missing.0))),
     })
 }

@@ -37,20 +37,28 @@ fn unprivileged() -> Command {
 
 fn without_privileges_nothing_starts() -> Outcome {
     let folder = scratch();
-    run(unprivileged().arg("-o").arg(folder.join("trace")).args(["--", "touch"]).arg(folder.join("ran"))).refused(125, "sudo");
+    run(unprivileged()
+        .arg("-o")
+        .arg(folder.join("trace"))
+        .args(["--", "touch"])
+        .arg(folder.join("ran")))
+    .refused(125, "sudo");
     assert_eq!(std::fs::read_dir(folder).unwrap().count(), 0);
-    run(unprivileged().args(["-p", &Running::steps("ready").pid().to_string()])).refused(2, "tracing needs root");
+    run(unprivileged().args(["-p", &Running::steps("ready").pid().to_string()]))
+        .refused(2, "tracing needs root");
     Ok(())
 }
 
 fn a_missing_process_is_refused() -> Outcome {
-    run(gputrace().args(["-p", "4194304"])).refused(2, "there is no process 4194304; `gputrace ps`");
+    run(gputrace().args(["-p", "4194304"]))
+        .refused(2, "there is no process 4194304; `gputrace ps`");
     Ok(())
 }
 
 fn an_unwritable_output_is_refused() -> Outcome {
     let marker = scratch().join("ran");
-    run(gputrace().args(["-o", "/no/such/folder/trace", "--", "touch"]).arg(&marker)).refused(125, "cannot write /no/such/folder/trace");
+    run(gputrace().args(["-o", "/no/such/folder/trace", "--", "touch"]).arg(&marker))
+        .refused(125, "cannot write /no/such/folder/trace");
     assert!(!marker.exists());
     Ok(())
 }
@@ -58,9 +66,16 @@ fn an_unwritable_output_is_refused() -> Outcome {
 fn under_sudo_the_command_and_the_files_are_the_users() -> Outcome {
     let script = format!("id -u; id -G; echo $USER; {}", steps("bare-init").join(" "));
     let as_sudo_leaves_it = [("SUDO_UID", NOBODY.to_string()), ("SUDO_GID", NOBODY.to_string())];
-    let traced = trace_with(&["sh", "-c", &script], |it| it.current_dir("/").envs(as_sudo_leaves_it));
-    assert_eq!((traced.finished.stdout.as_str(), traced.call_names()), ("65534\n65534\nnobody\n0\n", vec!["cuInit"]));
-    assert_eq!(traced.recording.metadata().map(|file| (file.uid(), file.gid())).unwrap(), (NOBODY, NOBODY));
+    let traced =
+        trace_with(&["sh", "-c", &script], |it| it.current_dir("/").envs(as_sudo_leaves_it));
+    assert_eq!(
+        (traced.finished.stdout.as_str(), traced.call_names()),
+        ("65534\n65534\nnobody\n0\n", vec!["cuInit"])
+    );
+    assert_eq!(
+        traced.recording.metadata().map(|file| (file.uid(), file.gid())).unwrap(),
+        (NOBODY, NOBODY)
+    );
     Ok(())
 }
 
@@ -72,10 +87,22 @@ fn the_sudo_flag_keeps_the_environment() -> Outcome {
         && exec setpriv --reuid 65534 --regid 65534 --clear-groups \"$@\"";
     let recording = scratch().join("trace.jsonl");
     let mut command = prepared(Command::new(need_program("unshare")?));
-    command.current_dir("/").env("KEPT", "yes").args(["--mount", "sh", "-c", script, "sh"]).arg(public_gputrace());
-    command.args(["--sudo", "-o"]).arg(&recording).args(["--", "sh", "-c", &format!("id -u; echo $KEPT; {}", built("demo").display())]);
+    command
+        .current_dir("/")
+        .env("KEPT", "yes")
+        .args(["--mount", "sh", "-c", script, "sh"])
+        .arg(public_gputrace());
+    command.args(["--sudo", "-o"]).arg(&recording).args([
+        "--",
+        "sh",
+        "-c",
+        &format!("id -u; echo $KEPT; {}", built("demo").display()),
+    ]);
     let traced = Traced::read(run(&mut command).ok(), recording);
-    assert_eq!((traced.finished.stdout.as_str(), traced.calls("cuLaunchKernel").len()), ("65534\nyes\n", 3));
+    assert_eq!(
+        (traced.finished.stdout.as_str(), traced.calls("cuLaunchKernel").len()),
+        ("65534\nyes\n", 3)
+    );
     assert_eq!(traced.recording.metadata().unwrap().uid(), NOBODY);
     Ok(())
 }

@@ -20,7 +20,10 @@ pub type Outcome = Result<(), Missing>;
 static FOLDER: OnceLock<PathBuf> = OnceLock::new();
 
 pub fn need_root() -> Outcome {
-    nix::unistd::geteuid().is_root().then_some(()).ok_or(Missing("needs root; run `cargo xtask test`".into()))
+    nix::unistd::geteuid()
+        .is_root()
+        .then_some(())
+        .ok_or(Missing("needs root; run `cargo xtask test`".into()))
 }
 
 pub fn need_program(name: &str) -> Result<PathBuf, Missing> {
@@ -29,7 +32,9 @@ pub fn need_program(name: &str) -> Result<PathBuf, Missing> {
 
 /// A path that `cargo xtask test` passes in once it has installed something.
 pub fn need_installed(variable: &str) -> Result<PathBuf, Missing> {
-    std::env::var_os(variable).map(PathBuf::from).ok_or(Missing(format!("needs {variable}, from conda-forge; run `cargo xtask test`")))
+    std::env::var_os(variable)
+        .map(PathBuf::from)
+        .ok_or(Missing(format!("needs {variable}, from conda-forge; run `cargo xtask test`")))
 }
 
 /// A built program or library. Every user can reach it.
@@ -92,7 +97,12 @@ impl Traced {
         common::assert_follows_schema("event", events.iter().take(500));
         let traced = Self { report: common::report(&recording), finished, recording, events };
         let (first, last) = (&traced.events[0], traced.events.last().unwrap());
-        assert_eq!((&first["type"], &last["type"]), (&"start".into(), &"end".into()), "{}", traced.finished.stderr);
+        assert_eq!(
+            (&first["type"], &last["type"]),
+            (&"start".into(), &"end".into()),
+            "{}",
+            traced.finished.stderr
+        );
         assert_eq!(last["calls"], traced.of_type("call").len());
         let replayed = run(gputrace().arg("report").arg(&traced.recording)).ok().stdout;
         common::assert_has(&traced.finished.stderr, &replayed);
@@ -104,7 +114,10 @@ impl Traced {
     }
 
     pub fn calls(&self, name: &str) -> Vec<&Value> {
-        self.events.iter().filter(|event| event["type"] == "call" && event["name"] == name).collect()
+        self.events
+            .iter()
+            .filter(|event| event["type"] == "call" && event["name"] == name)
+            .collect()
     }
 
     pub fn call_names(&self) -> Vec<&str> {
@@ -117,9 +130,13 @@ impl Traced {
 }
 
 /// Lets `adjust` add options or variables to `gputrace -o FILE`, and then runs the command.
-pub fn trace_with(command: &[impl AsRef<OsStr>], adjust: impl FnOnce(&mut Command) -> &mut Command) -> Traced {
+pub fn trace_with(
+    command: &[impl AsRef<OsStr>],
+    adjust: impl FnOnce(&mut Command) -> &mut Command,
+) -> Traced {
     let recording = scratch().join("trace.jsonl");
-    let finished = run(adjust(prepared(gputrace()).arg("-o").arg(&recording)).arg("--").args(command));
+    let finished =
+        run(adjust(prepared(gputrace()).arg("-o").arg(&recording)).arg("--").args(command));
     Traced::read(finished, recording)
 }
 
@@ -137,7 +154,10 @@ pub struct Running {
 impl Running {
     pub fn start(command: &mut Command) -> Self {
         let stderr = scratch().join("stderr");
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(std::fs::File::create(&stderr).unwrap());
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(std::fs::File::create(&stderr).unwrap());
         let mut child = command.spawn().unwrap();
         Self { stdout: BufReader::new(child.stdout.take().unwrap()), child, stderr }
     }
@@ -155,8 +175,11 @@ impl Running {
     }
 
     pub fn await_line(&mut self, words: &str) -> String {
-        let line = self.stdout.by_ref().lines().map(Result::unwrap).find(|line| line.contains(words));
-        line.unwrap_or_else(|| panic!("no line with {words:?}: {}", std::fs::read_to_string(&self.stderr).unwrap()))
+        let line =
+            self.stdout.by_ref().lines().map(Result::unwrap).find(|line| line.contains(words));
+        line.unwrap_or_else(|| {
+            panic!("no line with {words:?}: {}", std::fs::read_to_string(&self.stderr).unwrap())
+        })
     }
 
     pub fn go_on(&mut self) {
@@ -170,7 +193,11 @@ impl Running {
     /// Returns once every thread has stopped.
     pub fn pause(&self) {
         self.signal(Signal::SIGSTOP);
-        nix::sys::wait::waitpid(Pid::from_raw(self.pid() as i32), Some(nix::sys::wait::WaitPidFlag::WUNTRACED)).unwrap();
+        nix::sys::wait::waitpid(
+            Pid::from_raw(self.pid() as i32),
+            Some(nix::sys::wait::WaitPidFlag::WUNTRACED),
+        )
+        .unwrap();
     }
 
     pub fn is_running(&mut self) -> bool {
@@ -202,8 +229,18 @@ impl Attached {
     pub fn to(target: &Running, options: &[&str]) -> Self {
         let recording = scratch().join("trace.jsonl");
         let mut command = Command::new("sh");
-        command.env_remove("SUDO_UID").args(["-c", "exec \"$@\" >/dev/null", "sh", common::GPUTRACE, "-p", &target.pid().to_string()]);
-        let attached = Self { tracer: Running::start(command.arg("-o").arg(&recording).args(options)), recording };
+        command.env_remove("SUDO_UID").args([
+            "-c",
+            "exec \"$@\" >/dev/null",
+            "sh",
+            common::GPUTRACE,
+            "-p",
+            &target.pid().to_string(),
+        ]);
+        let attached = Self {
+            tracer: Running::start(command.arg("-o").arg(&recording).args(options)),
+            recording,
+        };
         attached.await_event("\"start\"");
         attached
     }

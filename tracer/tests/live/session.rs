@@ -22,7 +22,12 @@ tests![
 
 fn json_and_a_compressed_recording_hold_the_same_events() -> Outcome {
     let recording = scratch().join("trace.jsonl.zst");
-    let finished = run(prepared(gputrace()).arg("--json").arg("-o").arg(&recording).arg("--").args(steps("init load good.ptx")));
+    let finished = run(prepared(gputrace())
+        .arg("--json")
+        .arg("-o")
+        .arg(&recording)
+        .arg("--")
+        .args(steps("init load good.ptx")));
     let traced = Traced::read(finished, recording);
     assert_eq!(json_lines(&traced.finished.stdout), traced.events);
     assert!(traced.finished.stderr.starts_with("0\n0\n"), "the command's stdout goes to stderr");
@@ -35,7 +40,10 @@ fn text_is_the_default_when_attached() -> Outcome {
     tracer.await_line("+++ tracing");
     target.go_on();
     let finished = tracer.finish().ok();
-    assert_has(&finished.stdout, "cuMemAlloc_v2(dptr=0x7e0000000000, bytesize=4096) = CUDA_SUCCESS <");
+    assert_has(
+        &finished.stdout,
+        "cuMemAlloc_v2(dptr=0x7e0000000000, bytesize=4096) = CUDA_SUCCESS <",
+    );
     assert_has(&finished.stderr, "gputrace: 1 call in");
     Ok(())
 }
@@ -49,7 +57,8 @@ fn the_status_is_the_commands_own() -> Outcome {
 fn a_command_that_cannot_start_leaves_the_output_alone() -> Outcome {
     let (old, new) = (scratch().join("old"), scratch().join("new"));
     std::fs::write(&old, "precious").unwrap();
-    run(gputrace().arg("-o").arg(&old).args(["--", "no-such-program"])).refused(127, "cannot run no-such-program");
+    run(gputrace().arg("-o").arg(&old).args(["--", "no-such-program"]))
+        .refused(127, "cannot run no-such-program");
     run(gputrace().arg("-o").arg(&new).arg("--").arg(&old)).refused(126, "Permission denied");
     assert_eq!((std::fs::read_to_string(old).unwrap().as_str(), new.exists()), ("precious", false));
     Ok(())
@@ -88,17 +97,27 @@ fn a_command_gets_a_signal_exactly_once() -> Outcome {
 
 fn a_closed_pipe_ends_quietly() -> Outcome {
     let mut target = Running::steps("init quiet ready repeat 100000000 sync end");
-    let mut tracer = gputrace().args(["--json", "-p", &target.pid().to_string()]).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut tracer = gputrace()
+        .args(["--json", "-p", &target.pid().to_string()])
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     target.go_on();
     let head = run(Command::new("head").arg("-n5").stdin(tracer.stdout.take().unwrap()));
     let finished = common::Finished::from(tracer.wait_with_output().unwrap());
-    assert_eq!((head.stdout.lines().count(), finished.status, finished.stderr.as_str()), (5, 0, ""));
+    assert_eq!(
+        (head.stdout.lines().count(), finished.status, finished.stderr.as_str()),
+        (5, 0, "")
+    );
     assert!(target.is_running());
     Ok(())
 }
 
 fn a_full_disk_is_an_error_that_the_command_outlives() -> Outcome {
-    let finished = run(prepared(gputrace()).args(["-o", "/dev/full", "--"]).args(steps("init sleep 300 sync")));
+    let finished = run(prepared(gputrace())
+        .args(["-o", "/dev/full", "--"])
+        .args(steps("init sleep 300 sync")));
     assert_eq!((finished.status, finished.stdout.as_str()), (125, "0\n0\n"));
     assert_has(&finished.stderr, "cannot write /dev/full: No space left");
     Ok(())
@@ -106,20 +125,33 @@ fn a_full_disk_is_an_error_that_the_command_outlives() -> Outcome {
 
 fn the_command_runs_on_after_the_duration() -> Outcome {
     let recording = scratch().join("trace.jsonl");
-    let mut tracer = Running::start(prepared(gputrace()).args(["--duration", "200ms", "-o"]).arg(&recording).arg("--").args(steps("ready init exit 9")));
+    let mut tracer = Running::start(
+        prepared(gputrace())
+            .args(["--duration", "200ms", "-o"])
+            .arg(&recording)
+            .arg("--")
+            .args(steps("ready init exit 9")),
+    );
     await_text(&recording, "\"end\"");
     tracer.go_on();
     let traced = Traced::read(tracer.finish(), recording);
-    assert_eq!((traced.finished.status, traced.finished.stdout.as_str(), traced.call_names().len()), (9, "ready\n0\n", 0));
+    assert_eq!(
+        (traced.finished.status, traced.finished.stdout.as_str(), traced.call_names().len()),
+        (9, "ready\n0\n", 0)
+    );
     Ok(())
 }
 
 fn a_killed_gputrace_leaves_a_readable_recording() -> Outcome {
-    let (mut target, recording) = (Running::steps("init ready alloc 4096 ready"), scratch().join("trace.zst"));
-    let mut tracer = Running::start(gputrace().args(["-p", &target.pid().to_string(), "-o"]).arg(&recording));
+    let (mut target, recording) =
+        (Running::steps("init ready alloc 4096 ready"), scratch().join("trace.zst"));
+    let mut tracer =
+        Running::start(gputrace().args(["-p", &target.pid().to_string(), "-o"]).arg(&recording));
     tracer.await_line("+++ tracing");
     target.go_on();
-    let has_the_call = |_: &u32| common::report(&recording)["processes"][0]["memory"]["device"]["live_bytes"] == 4096;
+    let has_the_call = |_: &u32| {
+        common::report(&recording)["processes"][0]["memory"]["device"]["live_bytes"] == 4096
+    };
     assert!((0..2000).any(|attempt| has_the_call(&attempt)));
     tracer.signal(Signal::SIGKILL);
     tracer.finish();

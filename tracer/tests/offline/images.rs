@@ -28,10 +28,16 @@ fn cubins_of_every_toolkit_are_read() {
     ];
     for (name, target, toolkit) in cubins {
         let description = describe(&fixture(&format!("{name}.cubin")));
-        assert_eq!((description.targets(), description.code[0].toolkit, &description.problem), (vec![target.into()], Some(toolkit), &None));
+        assert_eq!(
+            (description.targets(), description.code[0].toolkit, &description.problem),
+            (vec![target.into()], Some(toolkit), &None)
+        );
         let kernels = &description.code[0].symbols.as_ref().unwrap().kernels;
         let axpy = kernels.iter().find(|kernel| kernel.symbol == "_Z4axpyPfi").unwrap();
-        assert!(kernels.len() == 3 && axpy.registers > Some(0) && axpy.shared_bytes >= Some(1024), "{name}: {kernels:?}");
+        assert!(
+            kernels.len() == 3 && axpy.registers > Some(0) && axpy.shared_bytes >= Some(1024),
+            "{name}: {kernels:?}"
+        );
         assert_eq!(axpy.max_threads, Some(128));
     }
 }
@@ -40,7 +46,11 @@ fn cubins_of_every_toolkit_are_read() {
 fn ptx_and_its_cubin_have_the_same_symbols() {
     for name in ["caller.ptx", "caller.cubin"] {
         let symbols = describe(&fixture(name)).code.remove(0).symbols.unwrap();
-        assert_eq!((symbols.defined, symbols.undefined), (vec!["caller".to_owned()], vec!["helper".to_owned()]), "{name}");
+        assert_eq!(
+            (symbols.defined, symbols.undefined),
+            (vec!["caller".to_owned()], vec!["helper".to_owned()]),
+            "{name}"
+        );
     }
 }
 
@@ -52,16 +62,32 @@ fn ptx_is_read_through_comments_and_line_endings() {
         .visible .entry\r\nyes(.param .u64 p)\r\n.reqntid 8, 4\r\n{ { // }\r\n } ret; }\r\n.section .debug_loc { }";
     let description = describe(&text.into());
     let (code, symbols) = (&description.code[0], description.code[0].symbols.as_ref().unwrap());
-    assert_eq!((code.target().unwrap().as_str(), code.ptx_version, &description.problem), ("compute_90a", Some(Version(8, 4)), &None));
-    assert_eq!((&symbols.kernels[0].symbol[..], symbols.kernels[0].max_threads, symbols.kernels.len()), ("yes", Some(32), 1));
-    assert_eq!([&symbols.defined[..], &symbols.weak, &symbols.undefined], [&["yes".to_owned()][..], &["table".to_owned()], &[]]);
+    assert_eq!(
+        (code.target().unwrap().as_str(), code.ptx_version, &description.problem),
+        ("compute_90a", Some(Version(8, 4)), &None)
+    );
+    assert_eq!(
+        (&symbols.kernels[0].symbol[..], symbols.kernels[0].max_threads, symbols.kernels.len()),
+        ("yes", Some(32), 1)
+    );
+    assert_eq!(
+        [&symbols.defined[..], &symbols.weak, &symbols.undefined],
+        [&["yes".to_owned()][..], &["table".to_owned()], &[]]
+    );
 }
 
 #[test]
 fn compressed_fatbins_give_their_kernels() {
-    for (name, targets) in [("lz4", "sm_90a compute_52"), ("zstd", "sm_80 sm_100f compute_90a"), ("jit", "sm_80 compute_52")] {
+    for (name, targets) in [
+        ("lz4", "sm_90a compute_52"),
+        ("zstd", "sm_80 sm_100f compute_90a"),
+        ("jit", "sm_80 compute_52"),
+    ] {
         let mut description = describe(&fixture(&format!("{name}.fatbin")));
-        assert_eq!((description.targets().join(" ").as_str(), description.problem.take()), (targets, None));
+        assert_eq!(
+            (description.targets().join(" ").as_str(), description.problem.take()),
+            (targets, None)
+        );
         assert_eq!(description.kernels().map(|kernels| kernels.len()), Some(3));
     }
 }
@@ -81,7 +107,10 @@ fn what_is_wrong_is_described() {
     assert_eq!(flaw(&fixture("truncated.cubin")), Some(Flaw::Truncated));
     assert_eq!(flaw(&fixture("half-written.ptx")), Some(Flaw::Truncated));
     assert_eq!(flaw(&fixture("sm90.fatbin")[..9000].to_vec()), Some(Flaw::Truncated));
-    assert_eq!(describe(&fixture("source.cu")).problem.unwrap().detail, "it looks like CUDA source code");
+    assert_eq!(
+        describe(&fixture("source.cu")).problem.unwrap().detail,
+        "it looks like CUDA source code"
+    );
     assert_eq!(image::kind((&Vec::new()).into()), Kind::Unknown);
 
     let mut bomb = fixture("zstd.fatbin");

@@ -33,7 +33,14 @@ fn physical_memory_lives_until_released_and_unmapped() {
     let unmap = |at| ("cuMemUnmap", json!({"ptr": at, "size": 64}));
     let prop = json!({"location": {"type": "CU_MEM_LOCATION_TYPE_DEVICE", "id": 0}});
     let create = ("cuMemCreate", json!({"handle": "0xa", "size": 64, "prop": prop}));
-    let live: Vec<_> = levels(&[create, map("0x100"), map("0x200"), ("cuMemRelease", json!({"handle": "0xa"})), unmap("0x100"), unmap("0x200")]);
+    let live: Vec<_> = levels(&[
+        create,
+        map("0x100"),
+        map("0x200"),
+        ("cuMemRelease", json!({"handle": "0xa"})),
+        unmap("0x100"),
+        unmap("0x200"),
+    ]);
     assert_eq!(live, [(64, 64), (64, 64), (64, 64), (64, 64), (64, 64), (0, 64)]);
 }
 
@@ -41,7 +48,10 @@ fn physical_memory_lives_until_released_and_unmapped() {
 fn destroying_a_context_frees_all_but_pool_memory() {
     let live = levels(&[
         ("cuCtxCreate_v2", json!({"pctx": "0xc", "dev": 0})),
-        ("cuMemAllocPitch_v2", json!({"dptr": "0x1", "pPitch": 512, "WidthInBytes": 100, "Height": 2})),
+        (
+            "cuMemAllocPitch_v2",
+            json!({"dptr": "0x1", "pPitch": 512, "WidthInBytes": 100, "Height": 2}),
+        ),
         ("cuMemAllocAsync", json!({"dptr": "0x2", "bytesize": 6, "hStream": "0x0"})),
         ("cuMemFree_v2", json!({"dptr": "0x999"})),
         ("cuCtxDestroy_v2", json!({"ctx": "0xc"})),

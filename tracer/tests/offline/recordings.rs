@@ -13,7 +13,8 @@ fn fixture(name: &str) -> PathBuf {
     in_tests(&format!("fixtures/recordings/{name}"))
 }
 
-static FORMAT_1: LazyLock<String> = LazyLock::new(|| std::fs::read_to_string(fixture("format-1.jsonl")).unwrap());
+static FORMAT_1: LazyLock<String> =
+    LazyLock::new(|| std::fs::read_to_string(fixture("format-1.jsonl")).unwrap());
 
 fn report_of(contents: impl AsRef<[u8]>) -> Finished {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -24,11 +25,18 @@ fn report_of(contents: impl AsRef<[u8]>) -> Finished {
 #[test]
 fn format_1_opens_whole() {
     let lines: Vec<Value> = json_lines(&FORMAT_1);
-    let read = Reader::new(FORMAT_1.as_bytes()).unwrap().map(|event| serde_json::to_value(event.unwrap()).unwrap());
+    let read = Reader::new(FORMAT_1.as_bytes())
+        .unwrap()
+        .map(|event| serde_json::to_value(event.unwrap()).unwrap());
     for (line, event) in lines.iter().zip(read.collect::<Vec<_>>()) {
-        line.as_object().unwrap().iter().for_each(|(field, value)| assert_eq!(&event[field], value, "{field} of {line}"));
+        line.as_object()
+            .unwrap()
+            .iter()
+            .for_each(|(field, value)| assert_eq!(&event[field], value, "{field} of {line}"));
     }
-    insta::assert_snapshot!(run(gputrace().args(["report", "--text"]).arg(fixture("format-1.jsonl"))).ok().stdout);
+    insta::assert_snapshot!(
+        run(gputrace().args(["report", "--text"]).arg(fixture("format-1.jsonl"))).ok().stdout
+    );
 }
 
 #[test]
@@ -45,16 +53,24 @@ fn a_late_attach_to_resnet_names_every_launch() {
     let process = &report(&fixture("resnet-attached.jsonl.zst"))["processes"][0];
     let launches = column(&process["kernels"], "launches");
     // What torch.profiler counted in the same run.
-    assert_eq!(launches.as_array().map(|all| (all.len(), all.iter().filter_map(Value::as_u64).sum())), Some((60, 1860u64)));
+    assert_eq!(
+        launches.as_array().map(|all| (all.len(), all.iter().filter_map(Value::as_u64).sum())),
+        Some((60, 1860u64))
+    );
     assert!(!column(&process["kernels"], "symbol").as_array().unwrap().contains(&Value::Null));
-    insta::assert_snapshot!(run(gputrace().arg("report").arg(fixture("resnet-attached.jsonl.zst"))).ok().stdout);
+    insta::assert_snapshot!(
+        run(gputrace().arg("report").arg(fixture("resnet-attached.jsonl.zst"))).ok().stdout
+    );
 }
 
 #[test]
 fn files_as_people_save_them_read_the_same() {
     let clean = report_of(&*FORMAT_1).ok().stdout;
-    let sorted_keys: String = json_lines(&FORMAT_1).iter().map(|event| format!("{event}\n")).collect();
-    let with_news = FORMAT_1.replacen('\n', "\n{\"type\":\"hologram\",\"pid\":[]}\n", 1).replace("\"tid\":", "\"novel\":{},\"tid\":");
+    let sorted_keys: String =
+        json_lines(&FORMAT_1).iter().map(|event| format!("{event}\n")).collect();
+    let with_news = FORMAT_1
+        .replacen('\n', "\n{\"type\":\"hologram\",\"pid\":[]}\n", 1)
+        .replace("\"tid\":", "\"novel\":{},\"tid\":");
     let variants = [
         FORMAT_1.replace('\n', "\r\n"),
         format!("\u{feff}{}", *FORMAT_1),
@@ -72,8 +88,11 @@ fn files_as_people_save_them_read_the_same() {
 #[test]
 fn several_recordings_make_one_report() {
     let alone = report(&fixture("format-1.jsonl"))["processes"].clone();
-    let twice = json!([alone.as_array().unwrap().clone(), alone.as_array().unwrap().clone()].concat());
-    let given = run(gputrace().args(["report", "--json"]).args([fixture("format-1.jsonl"), fixture("format-1.jsonl")]));
+    let twice =
+        json!([alone.as_array().unwrap().clone(), alone.as_array().unwrap().clone()].concat());
+    let given = run(gputrace()
+        .args(["report", "--json"])
+        .args([fixture("format-1.jsonl"), fixture("format-1.jsonl")]));
     assert_eq!(given.ok().json()["processes"], twice);
     assert_eq!(report_of(FORMAT_1.repeat(2)).ok().json()["processes"], twice);
 }
@@ -88,10 +107,14 @@ fn bad_input_is_refused_with_its_cause() {
     report_of("").refused(2, "stdin: not a gputrace recording: it is empty");
     report_of("name,count\n").refused(2, "its first line is no `start` event");
     report_of(FORMAT_1.replace("\"format\":1", "\"format\":7")).refused(2, "recorded in format 7");
-    report_of(FORMAT_1.replacen('\n', "\n{\"type\":\"call\",\n", 1)).refused(2, "line 2 is damaged");
+    report_of(FORMAT_1.replacen('\n', "\n{\"type\":\"call\",\n", 1))
+        .refused(2, "line 2 is damaged");
     run(gputrace().args(["report", "/no/such/file"])).refused(2, "cannot read /no/such/file");
     run(gputrace().args(["report", "/dev/zero"])).refused(2, "not a gputrace recording");
-    assert_has(&run(gputrace().args(["-p", "1", "--calls", "lunch"])).stderr, "\"lunch\" is no class");
+    assert_has(
+        &run(gputrace().args(["-p", "1", "--calls", "lunch"])).stderr,
+        "\"lunch\" is no class",
+    );
 }
 
 proptest! {

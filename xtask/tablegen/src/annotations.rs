@@ -20,7 +20,11 @@ impl Annotations {
     pub fn parse(text: &str) -> Result<Self> {
         let mut rules = Vec::new();
         // An indented line continues the one above.
-        for line in text.replace("\n ", " ").lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
+        for line in text
+            .replace("\n ", " ")
+            .lines()
+            .filter(|line| !line.is_empty() && !line.starts_with('#'))
+        {
             let mut words = line.split_whitespace();
             let directive = words.next().unwrap_or_default();
             let head = match directive {
@@ -30,7 +34,8 @@ impl Annotations {
             };
             let (settings, subjects): (Vec<_>, Vec<_>) = words.partition(|word| word.contains('='));
             let settings = settings.iter().filter_map(|setting| setting.split_once('='));
-            let settings: Vec<_> = settings.map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
+            let settings: Vec<_> =
+                settings.map(|(key, value)| (key.to_owned(), value.to_owned())).collect();
             rules.extend(subjects.into_iter().map(|subject| Rule {
                 directive: directive.to_owned(),
                 subject: subject.to_owned(),
@@ -51,20 +56,24 @@ impl Annotations {
     /// How to read the pointer `name` of a function or struct.
     pub fn pointer(&self, owner: &str, name: &str) -> Option<&str> {
         self.about("pointers", owner).find_map(|rule| {
-            let (_, how) = rule.settings.iter().find(|(key, _)| WildMatch::new(key).matches(name))?;
+            let (_, how) =
+                rule.settings.iter().find(|(key, _)| WildMatch::new(key).matches(name))?;
             rule.used.set(true);
             Some(how.as_str())
         })
     }
 
     fn about(&self, directive: &str, subject: &str) -> impl Iterator<Item = &Rule> {
-        self.0.iter().filter(move |rule| rule.directive == directive && rule.pattern.matches(subject))
+        self.0
+            .iter()
+            .filter(move |rule| rule.directive == directive && rule.pattern.matches(subject))
     }
 
     /// A rule that applied to nothing is a misspelling.
     pub fn check_all_used(&self) -> Result<()> {
         let unused = self.0.iter().filter(|rule| !rule.used.get());
-        let unused: Vec<_> = unused.map(|rule| format!("{} {}", rule.directive, rule.subject)).collect();
+        let unused: Vec<_> =
+            unused.map(|rule| format!("{} {}", rule.directive, rule.subject)).collect();
         ensure!(unused.is_empty(), "annotations that match nothing: {}", unused.join(", "));
         Ok(())
     }

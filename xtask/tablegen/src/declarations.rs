@@ -7,7 +7,10 @@ use syn::{Expr, FnArg, ForeignItem, Item, Lit, Pat, ReturnType};
 #[derive(Clone, Debug)]
 pub enum CType {
     Named(String),
-    Pointer { to: Box<CType>, constant: bool },
+    Pointer {
+        to: Box<CType>,
+        constant: bool,
+    },
     Array(Box<CType>, usize),
     /// Bit fields, packed into this many bytes.
     Bits(usize),
@@ -39,12 +42,18 @@ impl Declarations {
         let mut all = Self::default();
         for item in syn::parse_file(source)?.items {
             match item {
-                Item::Type(alias) => drop(all.aliases.insert(alias.ident.to_string(), c_type(&alias.ty))),
+                Item::Type(alias) => {
+                    drop(all.aliases.insert(alias.ident.to_string(), c_type(&alias.ty)))
+                }
                 Item::Use(alias) => all.add_renaming(&alias.tree),
                 Item::Const(constant) => all.add_enumerator(&constant),
                 Item::Struct(it) => all.add_record(&it.ident, &it.attrs, it.fields.iter(), false),
-                Item::Union(it) => all.add_record(&it.ident, &it.attrs, it.fields.named.iter(), true),
-                Item::ForeignMod(block) => block.items.iter().for_each(|item| all.add_function(item)),
+                Item::Union(it) => {
+                    all.add_record(&it.ident, &it.attrs, it.fields.named.iter(), true)
+                }
+                Item::ForeignMod(block) => {
+                    block.items.iter().for_each(|item| all.add_function(item))
+                }
                 _ => {}
             }
         }
@@ -83,8 +92,12 @@ impl Declarations {
             let tokens = attribute.meta.require_list().ok()?.tokens.to_string();
             tokens.strip_prefix("align")?.trim_matches([' ', '(', ')']).parse().ok()
         });
-        let fields = fields.filter_map(|it| Some((c_name(it.ident.as_ref()?), c_type(&it.ty)))).collect();
-        self.records.insert(name.to_string(), Record { is_union, alignment: alignment.unwrap_or(1), fields });
+        let fields =
+            fields.filter_map(|it| Some((c_name(it.ident.as_ref()?), c_type(&it.ty)))).collect();
+        self.records.insert(
+            name.to_string(),
+            Record { is_union, alignment: alignment.unwrap_or(1), fields },
+        );
     }
 
     fn add_function(&mut self, item: &ForeignItem) {
@@ -105,10 +118,13 @@ impl Declarations {
             ReturnType::Type(_, returned) => Some(c_type(returned)),
             ReturnType::Default => None,
         };
-        let link_name = function.attrs.iter().find(|attribute| attribute.path().is_ident("link_name"));
-        let mangled = link_name.and_then(|attribute| match &attribute.meta.require_name_value().ok()?.value {
-            Expr::Lit(syn::ExprLit { lit: Lit::Str(name), .. }) => Some(name.value()),
-            _ => None,
+        let link_name =
+            function.attrs.iter().find(|attribute| attribute.path().is_ident("link_name"));
+        let mangled = link_name.and_then(|attribute| {
+            match &attribute.meta.require_name_value().ok()?.value {
+                Expr::Lit(syn::ExprLit { lit: Lit::Str(name), .. }) => Some(name.value()),
+                _ => None,
+            }
         });
         let prototype = Prototype { parameters: parameters.collect(), returns, mangled };
         self.functions.insert(name, prototype);
@@ -133,8 +149,12 @@ fn integer(expression: &Expr) -> Option<i64> {
 
 fn c_type(rust: &syn::Type) -> CType {
     match rust {
-        syn::Type::Ptr(it) => CType::Pointer { to: c_type(&it.elem).into(), constant: it.mutability.is_none() },
-        syn::Type::Array(it) => CType::Array(c_type(&it.elem).into(), integer(&it.len).unwrap_or(0) as usize),
+        syn::Type::Ptr(it) => {
+            CType::Pointer { to: c_type(&it.elem).into(), constant: it.mutability.is_none() }
+        }
+        syn::Type::Array(it) => {
+            CType::Array(c_type(&it.elem).into(), integer(&it.len).unwrap_or(0) as usize)
+        }
         syn::Type::Path(path) => {
             let last = path.path.segments.last().expect("a path has a segment");
             let syn::PathArguments::AngleBracketed(generic) = &last.arguments else {

@@ -34,7 +34,12 @@ pub fn table(declarations: &Declarations, annotations: &Annotations) -> Result<S
     ))
 }
 
-fn row<'a>(types: &mut Types<'a>, annotations: &Annotations, name: &str, prototype: &'a Prototype) -> Result<String> {
+fn row<'a>(
+    types: &mut Types<'a>,
+    annotations: &Annotations,
+    name: &str,
+    prototype: &'a Prototype,
+) -> Result<String> {
     let family = family(name);
     let class = annotations.find("class", family).map_or("Other", |rule| &rule.head);
     let mut parameters = Vec::new();
@@ -69,15 +74,30 @@ fn family(mut name: &str) -> &str {
 }
 
 /// Lowers a parameter without an annotation, unless it could be an array.
-fn plain_parameter<'a>(types: &mut Types<'a>, c_type: &'a CType, prototype: &Prototype) -> Result<String> {
-    let Resolved::Pointer { to, constant } = types.resolve(c_type) else { return types.value(c_type) };
-    let is_char = |types: &Types<'a>, c_type| matches!(types.resolve(c_type), Resolved::Scalar { lowered: "Char", .. });
-    let counts = |name: &str| name.starts_with("num") || name.starts_with("pNum") || name.to_lowercase().ends_with("count");
-    let has_count = prototype.parameters.len() > 2 && prototype.parameters.iter().any(|(name, _)| counts(name));
+fn plain_parameter<'a>(
+    types: &mut Types<'a>,
+    c_type: &'a CType,
+    prototype: &Prototype,
+) -> Result<String> {
+    let Resolved::Pointer { to, constant } = types.resolve(c_type) else {
+        return types.value(c_type);
+    };
+    let is_char = |types: &Types<'a>, c_type| {
+        matches!(types.resolve(c_type), Resolved::Scalar { lowered: "Char", .. })
+    };
+    let counts = |name: &str| {
+        name.starts_with("num")
+            || name.starts_with("pNum")
+            || name.to_lowercase().ends_with("count")
+    };
+    let has_count =
+        prototype.parameters.len() > 2 && prototype.parameters.iter().any(|(name, _)| counts(name));
     Ok(match types.resolve(to) {
         _ if is_char(types, to) => if constant { "Text" } else { "OutText" }.into(),
         _ if has_count => bail!("may be an array: annotate it"),
-        Resolved::Pointer { to: text, constant: true } if is_char(types, text) => "Out(&Text)".into(),
+        Resolved::Pointer { to: text, constant: true } if is_char(types, text) => {
+            "Out(&Text)".into()
+        }
         Resolved::Record(..) if constant => format!("In(&{})", types.value(to)?),
         _ if constant => bail!("may be an array: annotate it"),
         _ => format!("Out(&{})", types.value(to)?),
@@ -88,7 +108,8 @@ fn plain_parameter<'a>(types: &mut Types<'a>, c_type: &'a CType, prototype: &Pro
 fn roles(settings: &[(String, String)], prototype: &Prototype) -> Result<String> {
     let exists = |path: &&str| {
         let parameter = path.split('.').next();
-        *path == "return" || prototype.parameters.iter().any(|(name, _)| Some(name.as_str()) == parameter)
+        *path == "return"
+            || prototype.parameters.iter().any(|(name, _)| Some(name.as_str()) == parameter)
     };
     let mut roles = Vec::new();
     for (role, paths) in settings {

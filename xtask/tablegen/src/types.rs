@@ -36,7 +36,11 @@ impl<'a> Types<'a> {
                 return match self.resolve(to) {
                     Resolved::Void => POINTER,
                     // A handle: the header keeps its struct private.
-                    Resolved::Record(_, record) if record.fields.iter().all(|it| it.0 == "_unused") => POINTER,
+                    Resolved::Record(_, record)
+                        if record.fields.iter().all(|it| it.0 == "_unused") =>
+                    {
+                        POINTER
+                    }
                     _ => Resolved::Pointer { to, constant: *constant },
                 };
             }
@@ -56,7 +60,11 @@ impl<'a> Types<'a> {
         }
         if let Some(aliased) = self.declarations.aliases.get(name) {
             // A typedef of a pointer is a handle, whatever it points to.
-            return if matches!(aliased, CType::Pointer { .. }) { POINTER } else { self.resolve(aliased) };
+            return if matches!(aliased, CType::Pointer { .. }) {
+                POINTER
+            } else {
+                self.resolve(aliased)
+            };
         }
         match name {
             "bool" => scalar("Bool", 1),
@@ -120,26 +128,44 @@ impl<'a> Types<'a> {
                 Resolved::Scalar { lowered: "Char", .. } => format!("Chars({len})"),
                 _ => format!("Array(&{}, {len})", self.value(element)?),
             },
-            Resolved::Record(name, record) if record.is_union => match self.annotations.find("choice", name) {
-                Some(rule) => self.choice(rule, record, size)?,
-                None => format!("Opaque({size})"),
-            },
+            Resolved::Record(name, record) if record.is_union => {
+                match self.annotations.find("choice", name) {
+                    Some(rule) => self.choice(rule, record, size)?,
+                    None => format!("Opaque({size})"),
+                }
+            }
             // UUIDs and IPC handles.
-            Resolved::Record(_, Record { fields, .. }) if matches!(fields[..], [(_, CType::Array(..))]) => {
+            Resolved::Record(_, Record { fields, .. })
+                if matches!(fields[..], [(_, CType::Array(..))]) =>
+            {
                 format!("Bytes({size})")
             }
-            Resolved::Record(name, record) => format!("Struct(&{})", self.structure(name, record, size)?),
+            Resolved::Record(name, record) => {
+                format!("Struct(&{})", self.structure(name, record, size)?)
+            }
             Resolved::Bits(_) | Resolved::Void => format!("Opaque({size})"),
         })
     }
 
     /// Lowers a pointer as its annotation says. `siblings` may hold its count or selector.
-    pub fn annotated(&mut self, how: &str, c_type: &'a CType, siblings: &[(String, CType)]) -> Result<String> {
+    pub fn annotated(
+        &mut self,
+        how: &str,
+        c_type: &'a CType,
+        siblings: &[(String, CType)],
+    ) -> Result<String> {
         if let Some(name) = how.strip_prefix("choice:") {
-            let rule = self.annotations.find("choice", name).with_context(|| format!("no choice {name}"))?;
-            let cases = rule.settings.iter().map(|(value, lowered)| format!("({value}, {lowered})"));
+            let rule = self
+                .annotations
+                .find("choice", name)
+                .with_context(|| format!("no choice {name}"))?;
+            let cases =
+                rule.settings.iter().map(|(value, lowered)| format!("({value}, {lowered})"));
             let cases = cases.collect::<Vec<_>>().join(", ");
-            return Ok(format!("Out(&Choice {{ selector: {:?}, size: 8, cases: &[{cases}] }})", rule.head));
+            return Ok(format!(
+                "Out(&Choice {{ selector: {:?}, size: 8, cases: &[{cases}] }})",
+                rule.head
+            ));
         }
         let (Resolved::Pointer { to, .. }, false) = (self.resolve(c_type), how == "address") else {
             return self.value(c_type);
@@ -167,7 +193,11 @@ impl<'a> Types<'a> {
         values.sort_by_key(|(value, _)| *value as i32);
         values.dedup_by_key(|(value, _)| *value);
         let values = values.iter().map(|(value, name)| format!("({}, {name:?})", *value as i32));
-        self.define(name, "Enumeration", format!("Enumeration(&[{}])", values.collect::<Vec<_>>().join(", ")))
+        self.define(
+            name,
+            "Enumeration",
+            format!("Enumeration(&[{}])", values.collect::<Vec<_>>().join(", ")),
+        )
     }
 
     fn structure(&mut self, name: &str, record: &'a Record, size: usize) -> Result<String> {
@@ -175,11 +205,14 @@ impl<'a> Types<'a> {
         for (declared, offset) in record.fields.iter().zip(self.offsets(record)) {
             let (field, c_type) = match self.resolve(&declared.1) {
                 // A union of one member leaves room for more in a later release.
-                Resolved::Record(_, union) if union.is_union && union.fields.len() == 1 => &union.fields[0],
+                Resolved::Record(_, union) if union.is_union && union.fields.len() == 1 => {
+                    &union.fields[0]
+                }
                 _ => declared,
             };
             let lowercase = field.to_lowercase();
-            if ["reserved", "pad", "_", "unused"].iter().any(|filler| lowercase.starts_with(filler)) {
+            if ["reserved", "pad", "_", "unused"].iter().any(|filler| lowercase.starts_with(filler))
+            {
                 continue;
             }
             let lowered = match self.annotations.pointer(name, field) {
@@ -188,20 +221,30 @@ impl<'a> Types<'a> {
             };
             fields.push(format!("({field:?}, {offset}, {lowered})"));
         }
-        Ok(self.define(name, "Layout", format!("Layout {{ size: {size}, fields: &[{}] }}", fields.join(", "))))
+        Ok(self.define(
+            name,
+            "Layout",
+            format!("Layout {{ size: {size}, fields: &[{}] }}", fields.join(", ")),
+        ))
     }
 
     /// A union whose member is named by a sibling of the enumeration `rule.head`.
     fn choice(&mut self, rule: &Rule, record: &'a Record, size: usize) -> Result<String> {
         let (selector, enumeration) = rule.head.split_once(':').context("expected FIELD:ENUM")?;
-        let enumerators = self.declarations.enumerations.get(enumeration).context(rule.head.clone())?;
+        let enumerators =
+            self.declarations.enumerations.get(enumeration).context(rule.head.clone())?;
         let mut cases = Vec::new();
         for (suffix, member) in &rule.settings {
-            let (value, _) = enumerators.iter().find(|it| it.1.ends_with(suffix)).context(suffix.clone())?;
-            let (_, c_type) = record.fields.iter().find(|it| it.0 == *member).context(member.clone())?;
+            let (value, _) =
+                enumerators.iter().find(|it| it.1.ends_with(suffix)).context(suffix.clone())?;
+            let (_, c_type) =
+                record.fields.iter().find(|it| it.0 == *member).context(member.clone())?;
             cases.push(format!("({value}, {})", self.value(c_type)?));
         }
-        Ok(format!("Choice {{ selector: {selector:?}, size: {size}, cases: &[{}] }}", cases.join(", ")))
+        Ok(format!(
+            "Choice {{ selector: {selector:?}, size: {size}, cases: &[{}] }}",
+            cases.join(", ")
+        ))
     }
 
     fn define(&mut self, name: &str, kind: &str, value: String) -> String {

@@ -1,0 +1,205 @@
+//! The thread that keeps the tree of traced processes, and so places all probes.
+
+use super::holds::Hold;
+use super::kernel::{self, Programs};
+use super::libraries::{self, Role};
+use super::mailbox::Mailbox;
+use super::plan::Registry;
+use super::probes::{Probes, Scope};
+use super::target::{Identity, Status, Target};
+use super::tree::Tree;
+use super::{Request, Subject};
+use anyhow::{Context, Result, ensure};
+use aya::maps::{Array, HashMap, MapData};
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+use tracer_common::{Plan, follow};
+
+pub enum Job {
+    Fork {
+        ts_ns: u64,
+        pid: u32,
+        ns_pid: Option<u32>,
+        parent: u32,
+    },
+    Exec {
+        ts_ns: u64,
+        pid: u32,
+        identity: Identity,
+        by_other_thread: bool,
+    },
+    Exit {
+        ts_ns: u64,
+        pid: u32,
+        wait_status: u32,
+    },
+    /// The held thread is about to map this library.
+    Prepare {
+        hold: Hold,
+        library: (Role, String, File),
+    },
+    /// The loader has mapped something.
+    Scan {
+        hold: Hold,
+        should_hold: bool,
+    },
+    /// A thread mapped something without waiting.
+    Missed {
+        ts_ns: u64,
+        pid: u32,
+    },
+    /// Every notice from before this time has been passed on.
+    Tick {
+        ts_ns: u64,
+    },
+}
+
+pub struct Follower {
+    tree: Tree,
+    followed: HashMap<MapData, u32, u32>,
+    /// Processes that were found gone, and when.
+    gone: Vec<(u32, u64)>,
+}
+
+impl Follower {
+    pub fn new(
+        request: &Request,
+        programs: Programs,
+        plans: Array<MapData, Plan>,
+        followed: HashMap<MapData, u32, u32>,
+        registry: Arc<Registry>,
+        mailbox: Arc<Mailbox>,
+    ) -> Result<Self> {
+        let scope = match request.subject {
+            _ if kernel::return_probes_trip_seccomp(&kernel::release()) => Scope::Process,
+            Subject::Processes(_) if programs.entry.scopes_by_process() => Scope::Process,
+            _ => Scope::File,
+        };
+        let selection = request.calls.parse().map_err(anyhow::Error::msg)?;
+        Ok(Self {
+            tree: Tree::new(Probes::new(programs, plans, registry, selection, scope), mailbox),
+            followed,
+            gone: Vec::new(),
+        })
+    }
+
+    pub fn begin(&mut self, subject: &Subject) -> Result<()> {
+        match subject {
+            Subject::Processes(pids) => self.attach(pids),
+            Subject::NextChild { parent, program } => self.expect_child(*parent, program),
+        }
+    }
+
+    /// Works until the queue is closed, then takes the probes off.
+    pub fn run(mut self, jobs: &Receiver<Job>) {
+        for job in jobs {
+            match job {
+                Job::Fork { ts_ns, pid, ns_pid, parent } => {
+                    self.tree.fork(pid, ns_pid, parent, ts_ns)
+                }
+                Job::Exec { ts_ns, pid, identity, by_other_thread } => {
+                    self.tree.exec(pid, identity, ts_ns, by_other_thread)
+                }
+                Job::Exit { ts_ns, pid, wait_status } => {
+                    self.tree.exit(pid, ts_ns, Some(wait_status))
+                }
+                Job::Prepare { hold, library } => {
+                    self.tree.prepare(hold.notice.pid, library, hold.notice.ts_ns, &|| hold.lasts())
+                }
+                Job::Scan { hold, should_hold } if should_hold && !hold.lasts() => {
+                    self.tree.missed(hold.notice.pid, hold.notice.ts_ns)
+                }
+                Job::Scan { hold, .. } => self.tree.scan(
+                    hold.notice.pid,
+                    Target(hold.notice.tid),
+                    hold.notice.ts_ns,
+                    &|| hold.lasts(),
+                ),
+                Job::Missed { ts_ns, pid } => self.tree.missed(pid, ts_ns),
+                Job::Tick { ts_ns } => self.tick(ts_ns),
+            }
+        }
+        self.tree.probes.detach();
+    }
+
+    /// Catches what no notice told of: a library in a static program, or an exit whose notice was lost.
+    fn tick(&mut self, ts_ns: u64) {
+        self.tree.poll_unwatched(ts_ns);
+        // A notice is sent before its process is gone, so by now any that was coming has arrived.
+        for (pid, seen_ns) in std::mem::take(&mut self.gone) {
+            if seen_ns < ts_ns && self.tree.contains(pid) && Target(pid).has_ended() {
+                let _ = self.followed.remove(&pid);
+                self.tree.exit(pid, seen_ns, None);
+            }
+        }
+        let is_suspect = |pid: &u32| {
+            self.followed.get(pid, 0).is_err() || !Path::new(&Target(*pid).path("")).exists()
+        };
+        let gone =
+            self.tree.pids().into_iter().filter(|pid| is_suspect(pid) && Target(*pid).has_ended());
+        self.gone = gone.map(|pid| (pid, super::now_ns())).collect();
+    }
+
+    fn attach(&mut self, pids: &[u32]) -> Result<()> {
+        let mut pending = pids.iter().map(|pid| traceable(*pid)).collect::<Result<Vec<_>>>()?;
+        // Children forked from now on are announced, so this ends once the earlier ones are found.
+        while !pending.is_empty() {
+            for pid in pending.drain(..) {
+                if !self.tree.contains(pid) {
+                    self.followed.insert(pid, follow::TREE, 0).context("too many processes")?;
+                    self.tree.attach(pid);
+                }
+            }
+            let is_new = |pid: u32| {
+                pid != Target::own().0
+                    && self.followed.get(&pid, 0).is_err()
+                    && !self.tree.contains(pid)
+            };
+            let is_live_child = |status: Status| {
+                !status.has_ended()
+                    && status.number("PPid").is_some_and(|it| self.tree.contains(it))
+            };
+            pending.extend(
+                Target::all()
+                    .filter(|it| is_new(it.0) && it.status().is_some_and(is_live_child))
+                    .map(|it| it.0),
+            );
+        }
+        Ok(())
+    }
+
+    /// Probes the loaders that the command may use, so that it is held before its first library.
+    fn expect_child(&mut self, parent: u32, program: &Path) -> Result<()> {
+        let probes = &mut self.tree.probes;
+        let programs = [program, Path::new("/bin/sh")]
+            .into_iter()
+            .filter(|path| path.is_file() && probes.scope == Scope::File);
+        let loaders: Vec<String> =
+            programs.filter_map(|path| libraries::interpreter(&File::open(path).ok()?)).collect();
+        for path in loaders {
+            if let Some(inode) = File::open(&path)
+                .ok()
+                .and_then(|file| probes.examine(Role::Loader, &path, file).ok())
+            {
+                probes
+                    .cover(parent, inode)
+                    .with_context(|| format!("cannot place a probe on {path}"))?;
+            }
+        }
+        Ok(self.followed.insert(parent, follow::NEXT_CHILD, 0)?)
+    }
+}
+
+/// The id of the process that has the thread `id`, or why it cannot be traced.
+pub fn traceable(id: u32) -> Result<u32> {
+    let status = Target(id).status().with_context(|| {
+        format!("there is no process {id}; `gputrace ps` lists those that use a GPU")
+    })?;
+    let pid = status.number("Tgid").unwrap_or(id);
+    ensure!(!status.has_ended(), "process {pid} has already exited");
+    ensure!(status.number("Kthread") != Some(1), "{pid} is a kernel thread, not a program");
+    ensure!(pid != Target::own().0, "gputrace cannot trace itself");
+    Ok(pid)
+}
