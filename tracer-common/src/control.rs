@@ -23,6 +23,8 @@ pub mod loader_site {
     pub const MMAP: u64 = 1 << 32;
     /// The loader has no `MMAP` site, so this one must hold the thread.
     pub const HOLDS: u64 = 1 << 33;
+    /// On `_dl_exception_create`, whose second argument names what could not be loaded.
+    pub const ERROR: u64 = 1 << 34;
 }
 
 shared_struct! {
@@ -31,24 +33,26 @@ shared_struct! {
         pub ts_ns: u64,
         pub pid: u32,
         pub tid: u32,
-        pub kind: u32,
-        pub detail: u32,
+        pub kind: u64,
+        pub detail: u64,
     }
 }
 
 impl Notice {
     /// `detail` is the parent.
-    pub const FORK: u32 = 1;
+    pub const FORK: u64 = 1;
     /// `detail` is 1 if a thread other than the main one took over the process.
-    pub const EXEC: u32 = 2;
+    pub const EXEC: u64 = 2;
     /// `detail` is the wait status.
-    pub const EXIT: u32 = 3;
+    pub const EXIT: u64 = 3;
     /// The dynamic loader has changed the set of libraries. `detail` is 1 if the thread is held.
-    pub const LIBRARIES: u32 = 4;
+    pub const LIBRARIES: u64 = 4;
     /// The thread is held at the entry or return of a call, whose record follows.
-    pub const CALL: u32 = 5;
+    pub const CALL: u64 = 5;
     /// The thread is held in the dynamic loader, about to map the file whose descriptor is `detail`.
-    pub const MAPPING: u32 = 6;
+    pub const MAPPING: u64 = 6;
+    /// The thread is held in the dynamic loader, which cannot load the name at the address `detail`.
+    pub const NOT_LOADED: u64 = 7;
 }
 
 shared_struct! {

@@ -36,7 +36,8 @@ pub fn loader_event(context: ProbeContext) -> u32 {
 }
 
 #[inline(always)]
-fn announce(kind: u32, pid: u32, detail: u32) {
+fn announce(kind: u64, pid: u32, detail: u32) {
+    let detail = detail.into();
     notify(&Notice { ts_ns: now_ns(), pid, tid: pid, kind, detail }, size_of::<Notice>());
 }
 
@@ -97,7 +98,9 @@ fn loading(registers: &Registers, site: u64) -> Option<()> {
     followed(pid).filter(|how| *how == follow::TREE)?;
 
     let (kind, detail) = if site & loader_site::MMAP != 0 {
-        (Notice::MAPPING, registers.file_to_map()?)
+        (Notice::MAPPING, registers.file_to_map()?.into())
+    } else if site & loader_site::ERROR != 0 {
+        (Notice::NOT_LOADED, registers.arguments()[1])
     } else {
         // The loader calls before and after each change. Only after it is the state zero.
         let distance = site as i32;
@@ -105,10 +108,10 @@ fn loading(registers: &Registers, site: u64) -> Option<()> {
         if distance != 0 && user_word(state_address).is_some_and(|state| state as u32 != 0) {
             return None;
         }
-        (Notice::LIBRARIES, u32::from(site & loader_site::HOLDS != 0))
+        (Notice::LIBRARIES, u64::from(site & loader_site::HOLDS != 0))
     };
     let notice = Notice { ts_ns: now_ns(), pid, tid: task.tid(settings), kind, detail };
-    if site & (loader_site::MMAP | loader_site::HOLDS) != 0 {
+    if kind != Notice::LIBRARIES || detail != 0 {
         hold(&notice, size_of::<Notice>(), registers.stack_pointer());
     } else {
         notify(&notice, size_of::<Notice>());

@@ -3,7 +3,9 @@
 pub mod api;
 pub mod capture;
 pub mod cli;
+pub mod diagnose;
 pub mod event;
+pub mod helper;
 pub mod image;
 pub mod model;
 pub mod output;

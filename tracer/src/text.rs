@@ -62,6 +62,37 @@ pub fn demangled_name(symbol: &str) -> String {
     demangle(symbol, DemangleOptions::new().no_params().no_return_type())
 }
 
+/// Whether `symbol` is C++'s spelling of `name`, or the other way round, or both spell one name.
+pub fn is_same_name(symbol: &str, name: &str) -> bool {
+    let bare = |symbol: &str| {
+        let name = demangled_name(symbol).replace("(anonymous namespace)", "");
+        name.split(['<', '('])
+            .next()
+            .unwrap_or_default()
+            .rsplit("::")
+            .next()
+            .unwrap_or_default()
+            .to_owned()
+    };
+    let name = bare(name);
+    symbol.contains(&name) && bare(symbol) == name
+}
+
+/// "a, b, c and 4 more".
+pub fn listed(items: impl IntoIterator<Item = impl ToString>, limit: usize) -> String {
+    let mut items = items.into_iter();
+    let shown =
+        items.by_ref().take(limit).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+    match items.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
 fn demangle(symbol: &str, options: DemangleOptions) -> String {
     let mut name = Bounded(String::new());
     let demangled = symbol.starts_with("_Z")

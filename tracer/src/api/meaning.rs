@@ -82,13 +82,20 @@ impl Meaning {
         matches!(self, Self::LoadModule | Self::LoadLibrary)
     }
 
+    pub fn is_allocation(self) -> bool {
+        matches!(
+            self,
+            Self::AllocateDevice
+                | Self::AllocateHost
+                | Self::AllocateManaged
+                | Self::CreatePhysical
+        )
+    }
+
     pub fn is_memory(self) -> bool {
         use Meaning::*;
-        matches!(self, AllocateDevice | AllocateHost | AllocateManaged | Free)
-            || matches!(
-                self,
-                CreatePhysical | RetainPhysical | ReleasePhysical | MapPhysical | Unmap
-            )
+        self.is_allocation()
+            || matches!(self, Free | RetainPhysical | ReleasePhysical | MapPhysical | Unmap)
     }
 
     /// Whether a launch's name, shape or capture depends on earlier calls of this kind.

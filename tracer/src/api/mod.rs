@@ -1,5 +1,6 @@
 //! The CUDA and HIP function tables: one row a function.
 
+pub mod codes;
 mod meaning;
 mod selection;
 mod types;

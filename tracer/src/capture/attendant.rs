@@ -21,10 +21,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, SyncSender};
 use std::thread::{self, JoinHandle};
-use tracer_common::Notice;
+use tracer_common::{CallHead, Notice, Plan};
 use zerocopy::FromBytes;
 
 const TICK_MS: u16 = 250;
+/// After this many failures of one function, its callers no longer wait for the driver's log to be read.
+const HELD_FAILURES: u32 = 64;
 const QUEUED_JOBS: usize = 1 << 14;
 
 pub struct Attendant {
@@ -38,6 +40,8 @@ pub struct Attendant {
 struct Desk {
     jobs: SyncSender<Job>,
     gatherer: Gatherer,
+    /// By plan.
+    failures: foldhash::HashMap<u32, u32>,
     holds: Holds,
     registry: Arc<Registry>,
     mailbox: Arc<Mailbox>,
@@ -65,6 +69,7 @@ impl Attendant {
         let desk = Desk {
             jobs,
             gatherer: Gatherer::default(),
+            failures: Default::default(),
             holds: Holds::new(holds),
             registry,
             mailbox,
@@ -123,7 +128,7 @@ impl Desk {
         }
         match kind {
             Notice::FORK => {
-                Some(Job::Fork { ts_ns, pid, ns_pid: Target(pid).ns_pid(), parent: detail })
+                Some(Job::Fork { ts_ns, pid, ns_pid: Target(pid).ns_pid(), parent: detail as u32 })
             }
             Notice::EXEC => Some(Job::Exec {
                 ts_ns,
@@ -131,7 +136,7 @@ impl Desk {
                 identity: Target(pid).identity(),
                 by_other_thread: detail != 0,
             }),
-            Notice::EXIT => Some(Job::Exit { ts_ns, pid, wait_status: detail }),
+            Notice::EXIT => Some(Job::Exit { ts_ns, pid, wait_status: detail as u32 }),
             Notice::LIBRARIES => {
                 Some(Job::Scan { hold: self.holds.of(notice), should_hold: detail != 0 })
             }
@@ -143,6 +148,15 @@ impl Desk {
                     Some(Job::Missed { ts_ns, pid })
                 }
             }
+            Notice::NOT_LOADED => {
+                let hold = self.holds.of(notice);
+                let name =
+                    String::from_utf8(Target(tid).string(detail, libc::PATH_MAX as u64)?).ok()?;
+                let Role::Gpu(api) = Role::of_name(&name).filter(|_| hold.lasts())? else {
+                    return None;
+                };
+                Some(Job::NotLoaded { ts_ns, pid, api, name })
+            }
             Notice::CALL => {
                 self.take_evidence(&self.holds.of(notice), Record::parse(record)?).and(None)
             }
@@ -153,12 +167,19 @@ impl Desk {
     fn take_evidence(&mut self, hold: &Hold, record: Record) -> Option<()> {
         let probed = self.registry.get(record.head.plan).filter(|_| hold.lasts())?;
         let evidence = self.gatherer.gather(probed, record);
+        if record.head.ending == CallHead::RETURNED && record.head.result as u32 != 0 {
+            let failures = self.failures.entry(record.head.plan).or_default();
+            *failures += 1;
+            if *failures == HELD_FAILURES && probed.plan.flags & Plan::HOLD_AT_RETURN == 0 {
+                let _ = self.jobs.try_send(Job::StopHoldingFailures { plan: record.head.plan });
+            }
+        }
         hold.lasts()
             .then(|| self.mailbox.leave_evidence(record.head.tid, record.head.serial, evidence))
     }
 }
 
-fn gpu_library(thread: Target, descriptor: u32) -> Option<(Role, String, File)> {
+fn gpu_library(thread: Target, descriptor: u64) -> Option<(Role, String, File)> {
     let entry = format!("fd/{descriptor}");
     let path = std::fs::read_link(thread.path(&entry)).ok()?.to_string_lossy().into_owned();
     let file = reopen_regular(&thread.locate(&entry).ok()?).ok()?;

@@ -3,13 +3,16 @@
 use super::decode::{self, Record};
 use super::evidence::Evidence;
 use super::images::Images;
+use super::investigator::{Investigator, Task};
 use super::kernel::Output;
 use super::launches::Kernels;
 use super::mailbox::Mailbox;
 use super::now_ns;
 use super::plan::{LOST_UNSHOWN, Probed, Registry};
-use crate::api::{Class, Meaning, Role};
-use crate::event::{Call, Change, End, Ending, Event, Interpreted, Lost};
+use crate::api::{Api, Class};
+use crate::event::{
+    Call, Change, End, Ending, Environment, Event, ImagePolicy, Interpreted, Log, Lost,
+};
 use clap::ValueEnum;
 use foldhash::{HashMap, HashSet};
 use std::sync::Arc;
@@ -42,18 +45,25 @@ struct Stream {
     /// The call that a thread died in can arrive just after its process's exit.
     exited: Vec<u32>,
     images: Images,
+    has_asked_nvml: bool,
     calls: u64,
 }
 
 impl Collector {
-    pub fn new(maps: Output, registry: Arc<Registry>, mailbox: Arc<Mailbox>) -> Self {
+    pub fn new(
+        maps: Output,
+        registry: Arc<Registry>,
+        mailbox: Arc<Mailbox>,
+        policy: ImagePolicy,
+    ) -> Self {
         let epoch_ns = mailbox.epoch_ns;
         let stream = Stream {
             registry,
             mailbox,
             kernels: HashMap::default(),
             exited: Vec::new(),
-            images: Images::default(),
+            images: Images::new(policy, Investigator::start()),
+            has_asked_nvml: false,
             calls: 0,
         };
         let reported_open = HashSet::default();
@@ -89,10 +99,14 @@ impl Collector {
         }
         if started_ns - self.open_checked_ns >= OPEN_CHECK_NS {
             self.open_checked_ns = started_ns;
-            self.stream.exited.drain(..).for_each(|pid| drop(self.stream.kernels.remove(&pid)));
+            self.stream.exited.drain(..).for_each(|pid| {
+                self.stream.kernels.remove(&pid);
+                self.stream.images.forget(pid);
+            });
             self.report_open_calls(emit);
         }
         self.stream.deliver_mail(started_ns, emit);
+        self.stream.images.investigator.deliver(emit);
         records
     }
 
@@ -103,6 +117,7 @@ impl Collector {
             self.stream.accept(open_record(&thread), Some(Ending::Detached), emit);
         }
         self.report_losses(emit);
+        self.stream.images.investigator.finish(self.stream.mailbox.relative(stopped_ns), emit);
         let ts_ns = self.stream.mailbox.relative(stopped_ns);
         emit(Event::End(End { ts_ns, calls: self.stream.calls, lost: self.lost.iter().sum() }));
     }
@@ -179,11 +194,25 @@ impl Stream {
             return;
         }
         call.ended = call.ended.or(ending);
-        let seen = Interpreted { call: &call, function: probed.function };
-        let has_image = seen.meaning().is_load()
-            || matches!(seen.meaning(), Meaning::AddLinkInput | Meaning::CompleteLink);
-        if has_image && (seen.handle(Role::Image).is_some() || seen.has(Role::Path)) {
-            call.image = Some(self.images.admit(&call, evidence.image, emit));
+        let (ts_ns, pid) = (call.ts_ns, call.pid);
+        if let Some(variables) = evidence.environment {
+            emit(Event::Environment(Environment { ts_ns, pid, variables }));
+        }
+        call.image = self.images.observe(
+            Interpreted { call: &call, function: probed.function },
+            evidence.image,
+            evidence.program_files,
+            emit,
+        );
+        for (source, text) in evidence.logs {
+            emit(Event::Log(Log {
+                ts_ns,
+                pid,
+                tid: Some(call.tid),
+                image: call.image,
+                source,
+                text,
+            }));
         }
         self.calls += 1;
         emit(Event::Call(call));
@@ -220,7 +249,14 @@ impl Stream {
                 let parent = process.parent.filter(|_| process.change == Change::Fork);
                 let inherited = parent.and_then(|parent| self.kernels.get(&parent)).cloned();
                 self.kernels.insert(process.pid, inherited.unwrap_or_default());
+                self.images.forget(process.pid);
             }
+        }
+        if let Event::Library(library) = &event
+            && library.api == Api::Cuda
+            && !std::mem::replace(&mut self.has_asked_nvml, true)
+        {
+            self.images.investigator.assign(Task::DescribeMachine { ts_ns: library.ts_ns });
         }
         emit(event);
     }

@@ -1,14 +1,17 @@
 //! Takes what a call refers to while its thread is held, since a moment later it may be gone.
 
 use super::decode::{self, Record};
+use super::driver_log::DriverLog;
+use super::jit_logs::JitLogs;
 use super::launches::MAX_SYMBOL_BYTES;
 use super::plan::Probed;
-use super::rights;
 use super::target::{FileKey, Mapping, Target};
-use crate::api::{Meaning, Role};
-use crate::event::{Interpreted, Origin};
+use super::{environment, libraries, rights};
+use crate::api::{Api, Meaning, Role};
+use crate::event::{Interpreted, LogSource, Origin};
 use crate::image::{self, Bytes, Extent, Kind, MAX_CODE_BYTES};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::sync::{Arc, Weak};
 use tracer_common::{CallHead, Read};
@@ -17,23 +20,33 @@ use tracer_common::{CallHead, Read};
 const ALWAYS_COPIED_BYTES: u64 = 1 << 20;
 /// A file named in a call may be deleted or rewritten right after it, so more of those are copied.
 const NAMED_FILE_COPIED_BYTES: u64 = 64 << 20;
+const MAX_SEARCHED_FILES: usize = 64;
+const MAX_SEARCHED_FILE_BYTES: u64 = 512 << 20;
 
 #[derive(Default)]
 pub struct Evidence {
     pub image: Option<Taken>,
     pub long_texts: Vec<(u16, Vec<u8>)>,
+    pub logs: Vec<(LogSource, String)>,
+    /// After a failed lookup: the files in which the program may keep images that it has not loaded.
+    pub program_files: Vec<(String, Arc<File>)>,
+    pub environment: Option<BTreeMap<String, String>>,
 }
 
 impl Evidence {
     pub fn weight(&self) -> usize {
         let texts: usize = self.long_texts.iter().map(|(_, text)| text.len()).sum();
-        size_of::<Self>() + texts + self.image.as_ref().map_or(0, Taken::weight)
+        let logs: usize = self.logs.iter().map(|(_, text)| text.len()).sum();
+        size_of::<Self>() + texts + logs + self.image.as_ref().map_or(0, Taken::weight)
     }
 
     /// Adds what was taken at a call's return to what was taken at its entry.
     pub fn merge(&mut self, later: Self) {
         self.image = self.image.take().or(later.image);
         self.long_texts.extend(later.long_texts);
+        self.logs.extend(later.logs);
+        self.program_files.extend(later.program_files);
+        self.environment = self.environment.take().or(later.environment);
     }
 }
 
@@ -77,11 +90,18 @@ pub struct Gatherer {
     mappings: HashMap<u32, Vec<Mapping>>,
     /// One descriptor serves all the images of a library.
     files: HashMap<FileKey, Weak<File>>,
+    jit_logs: HashMap<u32, JitLogs>,
+    driver_log: DriverLog,
+    /// The processes whose environment has been read.
+    initialised: HashSet<u32>,
 }
 
 impl Gatherer {
     pub fn forget(&mut self, pid: u32) {
         self.mappings.remove(&pid);
+        self.jit_logs.remove(&pid);
+        self.driver_log.forget(pid);
+        self.initialised.remove(&pid);
         self.files.retain(|_, file| file.strong_count() > 0);
     }
 
@@ -99,7 +119,25 @@ impl Gatherer {
             }
             (None, path) => path.map(|path| image_in_file(target, &path)),
         };
-        Evidence { image, long_texts }
+        let mut logs = self.jit_logs.entry(call.pid).or_default().observe(call, target);
+        if call.failed() && call.api == Api::Cuda {
+            logs.extend(
+                self.driver_log
+                    .of_latest_failure(call.pid, target, &call.name)
+                    .map(|text| (LogSource::Driver, text)),
+            );
+        }
+        let starts_driver =
+            call.meaning() == Meaning::Initialise && self.initialised.insert(call.pid);
+        let lacks_kernel = call.meaning() == Meaning::LookUpKernel && call.failed();
+        let program_files = if lacks_kernel { self.program_files(target) } else { Vec::new() };
+        Evidence {
+            image,
+            long_texts,
+            logs,
+            program_files,
+            environment: starts_driver.then(|| environment::read(target)),
+        }
     }
 
     fn image_in_memory(
@@ -122,7 +160,7 @@ impl Gatherer {
         });
         if let (Some((mapping, file)), Some(Origin { offset, .. })) = (backing, &origin) {
             // The rest of a file's last page reads as zeroes, which are no part of the image.
-            len = len.min(super::libraries::whole(&file).len().saturating_sub(*offset));
+            len = len.min(libraries::whole(&file).len().saturating_sub(*offset));
             if len > ALWAYS_COPIED_BYTES
                 && !mapping.writable
                 && len <= mapping.addresses.end - address
@@ -162,17 +200,40 @@ impl Gatherer {
                 *mappings = target.mappings().ok()?;
                 open(mappings)
             })?;
-        let shared =
-            self.files.get(&mapping.file).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(file));
-        self.files.insert(mapping.file.clone(), Arc::downgrade(&shared));
-        Some((mapping, shared))
+        let file = self.share(&mapping.file, file);
+        Some((mapping, file))
+    }
+
+    fn share(&mut self, key: &FileKey, file: File) -> Arc<File> {
+        let shared = self.files.get(key).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(file));
+        self.files.insert(key.clone(), Arc::downgrade(&shared));
+        shared
+    }
+
+    /// The executable, and those of its libraries that are not the system's.
+    fn program_files(&mut self, target: Target) -> Vec<(String, Arc<File>)> {
+        let executable = std::fs::read_link(target.path("exe")).unwrap_or_default();
+        let is_own = |path: &str| {
+            executable == std::path::Path::new(path)
+                || !["/usr/lib", "/lib"].iter().any(|system| path.starts_with(system))
+                    && libraries::Role::of_name(path).is_none()
+        };
+        let mappings = target.mappings().unwrap_or_default();
+        let own =
+            mappings.iter().filter(|mapping| mapping.executable && is_own(&mapping.file.path));
+        let opened =
+            own.filter_map(|mapping| Some((&mapping.file, target.open_mapped(mapping).ok()?)));
+        let small = opened
+            .filter(|(_, file)| libraries::whole(file).len() <= MAX_SEARCHED_FILE_BYTES)
+            .take(MAX_SEARCHED_FILES);
+        small.map(|(key, file)| (key.path.clone(), self.share(key, file))).collect()
     }
 }
 
 fn image_in_file(target: Target, named: &str) -> Taken {
     let path = rights::resolve(target, named).unwrap_or_else(|_| named.into());
     let store = match rights::open_as(target, &path) {
-        Ok(file) => match super::libraries::whole(&file) {
+        Ok(file) => match libraries::whole(&file) {
             bytes if bytes.len() <= NAMED_FILE_COPIED_BYTES => {
                 Store::Copied(without_final_nul(bytes.all().into_owned()))
             }

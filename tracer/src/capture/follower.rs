@@ -50,6 +50,15 @@ pub enum Job {
         ts_ns: u64,
         pid: u32,
     },
+    NotLoaded {
+        ts_ns: u64,
+        pid: u32,
+        api: crate::api::Api,
+        name: String,
+    },
+    StopHoldingFailures {
+        plan: u32,
+    },
     /// Every notice from before this time has been passed on.
     Tick {
         ts_ns: u64,
@@ -118,6 +127,10 @@ impl Follower {
                     &|| hold.lasts(),
                 ),
                 Job::Missed { ts_ns, pid } => self.tree.missed(pid, ts_ns),
+                Job::NotLoaded { ts_ns, pid, api, name } => {
+                    self.tree.not_loaded(pid, ts_ns, api, name)
+                }
+                Job::StopHoldingFailures { plan } => self.tree.probes.stop_holding_failures(plan),
                 Job::Tick { ts_ns } => self.tick(ts_ns),
             }
         }

@@ -3,6 +3,7 @@
 use super::decode::{CUT_MARK, Record};
 use super::plan::Probed;
 use super::target::Target;
+use crate::api::codes::INVALID_HANDLE;
 use crate::api::{Meaning, Role};
 use crate::event::{Address, Call, Interpreted, Launch};
 use foldhash::HashMap;
@@ -10,8 +11,6 @@ use smol_str::SmolStr;
 use tracer_common::Place;
 
 pub const MAX_SYMBOL_BYTES: u64 = 256 << 10;
-/// `CUDA_ERROR_INVALID_HANDLE`: what such a handle points to may be anything.
-const INVALID_HANDLE: i32 = 400;
 /// Entries that only save an allocation are dropped beyond this many.
 const MAX_REMEMBERED: usize = 1 << 16;
 
@@ -110,6 +109,7 @@ impl Kernels {
             call.values(Role::Function).enumerate().find_map(|(index, value)| {
                 value.as_u64().filter(|handle| *handle != 0).map(|handle| (index, handle))
             })?;
+        // What a refused handle points to may be anything.
         let span =
             probed.symbol_spans.get(index).copied().filter(|_| call.code != Some(INVALID_HANDLE));
         let read = span.and_then(|span| record.text(span));

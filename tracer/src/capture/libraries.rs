@@ -92,10 +92,19 @@ pub fn interpreter(file: &File) -> Option<String> {
     Some(String::from_utf8_lossy(path).into_owned())
 }
 
+/// How far a file's addresses are moved, given the address at which its start is mapped.
+pub fn load_bias(file: &File, mapped_at: u64) -> Option<u64> {
+    let cache = whole(file).cached();
+    let (segments, endian) = segments(&cache)?;
+    let first = segments.iter().find(|segment| segment.p_type(endian) == elf::PT_LOAD)?;
+    Some(mapped_at.wrapping_sub(first.p_vaddr(endian).wrapping_sub(first.p_offset(endian))))
+}
+
 pub struct Export {
     pub name: String,
     /// Of the probe, or of the data.
     pub address: u64,
+    pub bytes: u64,
     /// Where in the file to probe it; `None` for data.
     pub probe_offset: Option<u64>,
 }
@@ -122,9 +131,21 @@ pub fn exports(file: &File, wanted: impl Fn(&str) -> bool) -> anyhow::Result<Vec
         let skipped = start.map_or(0, skip);
         let (address, probe_offset) =
             (address.wrapping_add(skipped), start.map(|start| start.wrapping_add(skipped)));
-        exports.push(Export { name: name.into_owned(), address, probe_offset });
+        exports.push(Export { name: name.into_owned(), address, bytes: size, probe_offset });
     }
     Ok(exports)
+}
+
+/// Whether it is the toolkit's stub, whose `cuInit` does nothing but return `CUDA_ERROR_STUB_LIBRARY`.
+pub fn is_stub(file: &File) -> bool {
+    const RETURN_34: &[u8] =
+        if cfg!(target_arch = "x86_64") { b"\xb8\x22\0\0\0" } else { b"\x40\x04\x80\x52" };
+    let init = exports(file, |name| name == "cuInit")
+        .unwrap_or_default()
+        .pop()
+        .filter(|init| init.bytes <= 24);
+    let code = init.and_then(|init| Some(whole(file).read(init.probe_offset?, init.bytes)));
+    code.is_some_and(|code| memchr::memmem::find(&code, RETURN_34).is_some())
 }
 
 /// Where to probe a loader, with the cookies.
@@ -136,10 +157,15 @@ pub fn loader_sites(path: &str, file: &File) -> anyhow::Result<Vec<(u64, u64)>> 
     // musl's loader is also its C library, whose `mmap` serves the whole program.
     let mmaps =
         if path.contains("musl") { Vec::new() } else { mmap_calls(file).unwrap_or_default() };
-    let exports = exports(file, |name| matches!(name, "_dl_debug_state" | "_r_debug"))?;
-    let hook = exports.iter().find_map(|export| Some((export, export.probe_offset?)));
-    let (hook, offset) =
-        hook.ok_or_else(|| anyhow::anyhow!("it does not export _dl_debug_state"))?;
+    let exports = exports(file, |name| {
+        matches!(name, "_dl_debug_state" | "_r_debug" | "_dl_exception_create")
+    })?;
+    let function = |name| {
+        exports.iter().find(|it| it.name == name).and_then(|it| Some((it, it.probe_offset?)))
+    };
+    let errors = function("_dl_exception_create").map(|(_, offset)| (offset, loader_site::ERROR));
+    let (hook, offset) = function("_dl_debug_state")
+        .ok_or_else(|| anyhow::anyhow!("it does not export _dl_debug_state"))?;
     let state = exports.iter().find(|export| export.name == "_r_debug");
     let distance = state.map_or(0, |state| {
         state.address.wrapping_add(LOADER_STATE_OFFSET).wrapping_sub(hook.address) as u32
@@ -148,6 +174,7 @@ pub fn loader_sites(path: &str, file: &File) -> anyhow::Result<Vec<(u64, u64)>> 
     Ok(mmaps
         .into_iter()
         .map(|offset| (offset, loader_site::MMAP))
+        .chain(errors)
         .chain([(offset, cookie)])
         .collect())
 }

@@ -4,13 +4,18 @@ mod attendant;
 mod btf;
 mod collector;
 mod decode;
+mod driver_log;
+mod environment;
 mod evidence;
 mod follower;
 mod holds;
 mod images;
+mod investigator;
+mod jit_logs;
 mod kernel;
 mod launches;
 mod libraries;
+mod machine;
 mod mailbox;
 mod multi_link;
 mod placement;
@@ -25,11 +30,12 @@ mod tree;
 pub use collector::Emit;
 pub use follower::traceable;
 pub use kernel::{check_privileges, release as kernel_release};
+pub use machine::ask_nvml;
 pub use rights::Rights;
 pub use self_test::self_test;
 pub use survey::{Survey, survey};
 
-use crate::event::{CaptureOptions, Event, FORMAT, Mode, Start};
+use crate::event::{CaptureOptions, Event, FORMAT, ImagePolicy, Mode, Start};
 use anyhow::{Result, anyhow};
 use attendant::Attendant;
 use collector::Collector;
@@ -53,6 +59,7 @@ pub struct Request {
     pub subject: Subject,
     /// As given to `--calls`.
     pub calls: String,
+    pub images: ImagePolicy,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -98,14 +105,14 @@ impl Capture {
             time: humantime::format_rfc3339_micros(SystemTime::now()).to_string(),
             host: nix::unistd::gethostname().ok().map(|name| name.to_string_lossy().into_owned()),
             kernel: kernel::release(),
-            options: CaptureOptions { mode, calls: request.calls.clone() },
+            options: CaptureOptions { mode, calls: request.calls.clone(), images: request.images },
         };
         let (registry, mailbox) =
             (Arc::<plan::Registry>::default(), Arc::new(Mailbox::new(now_ns())));
         let (stop, running) = std::io::pipe()?;
         let attendant =
             Attendant::start(request, programs, control, registry.clone(), mailbox.clone(), stop)?;
-        let collector = Collector::new(output, registry, mailbox);
+        let collector = Collector::new(output, registry, mailbox, request.images);
         Ok(Self { start: Some(start), collector, pause: Duration::ZERO, attendant, running })
     }
 }

@@ -100,8 +100,7 @@ impl Probed {
         };
         let class_index = Class::value_variants().iter().position(|own| *own == class);
         probed.plan.loss_counter = class_index.filter(|_| shown).unwrap_or(LOST_UNSHOWN) as u16;
-        probed.plan.flags =
-            flags(function.map_or(Meaning::Nothing, |function| function.meaning), class, shown);
+        probed.plan.flags = flags(api, function, class, shown);
         if let Some(function) = function {
             probed.plan_reads(function, abi);
         }
@@ -251,22 +250,29 @@ fn text_at(pointer: Place) -> Read {
     Read { kind: Read::TEXT, ..bytes_at(pointer, 0) }
 }
 
-fn flags(meaning: Meaning, class: Class, shown: bool) -> u16 {
-    match meaning {
-        Meaning::LoadModule | Meaning::LoadLibrary | Meaning::AddLinkInput if shown => {
-            Plan::HOLD_AT_ENTRY
-        }
-        Meaning::CompleteLink if shown => Plan::HOLD_AT_RETURN,
-        Meaning::LookUpKernel | Meaning::LookUpSymbol => Plan::HOLD_FOR_LONG_TEXT,
-        _ if matches!(
-            class,
-            Class::Launch | Class::Copy | Class::Stream | Class::Sync | Class::Query
-        ) =>
-        {
-            Plan::BULK
-        }
-        _ => 0,
-    }
+fn flags(api: Api, function: Option<&Function>, class: Class, shown: bool) -> u16 {
+    let meaning = function.map_or(Meaning::Nothing, |function| function.meaning);
+    let may_log = function.is_some_and(|function| function.has(Role::Options))
+        || meaning == Meaning::CompleteLink;
+    let takes_image = meaning.is_load() || meaning == Meaning::AddLinkInput;
+    let is_common =
+        matches!(class, Class::Launch | Class::Copy | Class::Stream | Class::Sync | Class::Query);
+    let flags = [
+        (Plan::BULK, is_common),
+        (
+            Plan::HOLD_FOR_LONG_TEXT,
+            matches!(meaning, Meaning::LookUpKernel | Meaning::LookUpSymbol),
+        ),
+        (Plan::HOLD_AT_ENTRY, shown && (takes_image || meaning == Meaning::Initialise)),
+        (Plan::HOLD_AT_RETURN, shown && may_log),
+        (
+            Plan::HOLD_AT_FAILURE,
+            shown
+                && (may_log
+                    || api == Api::Cuda && class != Class::Query && meaning != Meaning::Inquire),
+        ),
+    ];
+    flags.iter().filter(|(_, applies)| *applies).map(|(flag, _)| flag).sum()
 }
 
 #[cfg(test)]

@@ -29,6 +29,7 @@ pub enum Scope {
 
 struct Probeable {
     role: Role,
+    is_stub: bool,
     file: File,
     /// Offsets and cookies.
     sites: Vec<(u64, u64)>,
@@ -115,13 +116,25 @@ impl Probes {
                 Role::Loader => libraries::loader_sites(path, &file)?,
                 Role::Gpu(api) => self.function_sites(api, &file)?,
             };
-            self.probeable.insert(inode, Probeable { role, file, sites });
+            self.probeable.insert(
+                inode,
+                Probeable {
+                    role,
+                    is_stub: role == Role::Gpu(Api::Cuda) && libraries::is_stub(&file),
+                    file,
+                    sites,
+                },
+            );
         }
         Ok(inode)
     }
 
     pub fn role(&self, inode: Inode) -> Role {
         self.probeable[&inode].role
+    }
+
+    pub fn is_stub(&self, inode: Inode) -> bool {
+        self.probeable[&inode].is_stub
     }
 
     fn function_sites(&mut self, api: Api, file: &File) -> Result<Vec<(u64, u64)>> {
@@ -168,7 +181,7 @@ impl Probes {
         if let Some(existing) = links.get(&key) {
             return Ok(existing.since_ns);
         }
-        let Probeable { role, file, sites } = &self.probeable[&key];
+        let Probeable { role, file, sites, .. } = &self.probeable[&key];
         let mut made = Vec::new();
         let mut attach = |program: &super::multi_link::Program, sites: &[(u64, u64)]| {
             program.attach(file, sites, owner).map(|link| made.push(link))
@@ -194,6 +207,13 @@ impl Probes {
         let since_ns = super::now_ns();
         links.insert(key, Links { since_ns, descriptors: made });
         Ok(since_ns)
+    }
+
+    pub fn stop_holding_failures(&mut self, id: u32) {
+        if let Some(Probed { plan, .. }) = self.registry.get(id) {
+            let _ =
+                self.plans.set(id, Plan { flags: plan.flags & !Plan::HOLD_AT_FAILURE, ..*plan }, 0);
+        }
     }
 
     pub fn release(&mut self, pid: u32) {

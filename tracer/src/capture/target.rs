@@ -109,13 +109,17 @@ impl Target {
             .unwrap_or(self)
     }
 
-    /// The first of these variables that the process was started with.
-    pub fn variable(self, names: &[&str]) -> Option<String> {
-        let environment = self.text("environ").ok()?;
+    /// The `NAME=value` entries that the process was started with.
+    pub fn initial_environment(self) -> Vec<String> {
+        self.text("environ").unwrap_or_default().split('\0').map(str::to_owned).collect()
+    }
+
+    fn rank(self) -> Option<u32> {
+        let environment = self.initial_environment();
         let value = |name: &&str| {
-            environment.split('\0').find_map(|entry| entry.strip_prefix(*name)?.strip_prefix('='))
+            environment.iter().find_map(|entry| entry.strip_prefix(*name)?.strip_prefix('='))
         };
-        names.iter().find_map(value).map(str::to_owned)
+        RANK_VARIABLES.iter().find_map(value)?.trim().parse().ok()
     }
 
     pub fn identity(self) -> Identity {
@@ -124,7 +128,7 @@ impl Target {
             command: command
                 .map(|line| line.trim_end_matches('\0').split('\0').map(str::to_owned).collect()),
             container: self.text("cgroup").ok().as_deref().and_then(container_id),
-            rank: self.variable(&RANK_VARIABLES).and_then(|rank| rank.trim().parse().ok()),
+            rank: self.rank(),
         }
     }
 

@@ -1,11 +1,15 @@
 //! The traced processes: keeps each one probed, and reports what becomes of it.
 
-use super::kernel;
+use super::driver_log::DriverLog;
 use super::libraries::{self, Role};
 use super::mailbox::Mailbox;
 use super::probes::{Inode, Probes, Scope};
 use super::target::{Identity, Mapping, Target};
-use crate::event::{Change, Event, Library, Notice, Process};
+use super::{environment, kernel};
+use crate::api::Api;
+use crate::event::{
+    Change, Environment, Event, Library, Log, LogSource, NoLibrary, Notice, Process,
+};
 use anyhow::{Result, ensure};
 use foldhash::{HashMap, HashSet};
 use std::fs::File;
@@ -209,11 +213,11 @@ impl Tree {
                 "this kernel's return probes could get the process killed by its seccomp filter; \
                  Linux 6.12.14, 6.13.3 and 6.14 are safe"
             );
-            Ok((role, self.probes.cover(pid, inode)?))
+            Ok((role, self.probes.cover(pid, inode)?, self.probes.is_stub(inode)))
         });
         match covered {
-            Ok((Role::Loader, probed_ns)) => traced.loader_since_ns = Some(probed_ns),
-            Ok((Role::Gpu(api), probed_ns)) => {
+            Ok((Role::Loader, probed_ns, _)) => traced.loader_since_ns = Some(probed_ns),
+            Ok((Role::Gpu(api), probed_ns, stub)) => {
                 let (version, late) =
                     (libraries::version(path), probed_ns > since_ns && !is_held());
                 let library = Library {
@@ -223,12 +227,48 @@ impl Tree {
                     path: path.into(),
                     version,
                     late,
+                    stub,
                 };
                 traced.libraries.push(library.clone());
                 self.mailbox.post(since_ns, Event::Library(library));
+                if late {
+                    self.look_back(pid, since_ns);
+                }
             }
             Err(_) if Target(pid).has_ended() => {}
             Err(error) => self.warn(pid, since_ns, format!("cannot trace {path}: {error:#}")),
+        }
+    }
+
+    /// The loader could not load a GPU library.
+    pub fn not_loaded(&self, pid: u32, ts_ns: u64, api: Api, name: String) {
+        self.mailbox.post(
+            ts_ns,
+            Event::NoLibrary(NoLibrary { ts_ns: self.mailbox.relative(ts_ns), pid, api, name }),
+        );
+    }
+
+    /// Reads what would have been learnt at calls that came before the attach.
+    fn look_back(&self, pid: u32, due_ns: u64) {
+        let (thread, ts_ns) = (Target(pid).live_thread(), self.mailbox.relative(due_ns));
+        self.mailbox.post(
+            due_ns,
+            Event::Environment(Environment { ts_ns, pid, variables: environment::read(thread) }),
+        );
+        let was_attached = due_ns == self.mailbox.epoch_ns;
+        if let Some(lines) = was_attached
+            .then(|| DriverLog::default().lines(pid, thread))
+            .filter(|lines| !lines.is_empty())
+        {
+            let log = Log {
+                ts_ns,
+                pid,
+                tid: None,
+                image: None,
+                source: LogSource::Driver,
+                text: lines.join("\n"),
+            };
+            self.mailbox.post(due_ns, Event::Log(log));
         }
     }
 

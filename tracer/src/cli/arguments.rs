@@ -1,6 +1,8 @@
 //! The command line.
 
 use crate::api::Selection;
+use crate::event::ImagePolicy;
+use crate::image::{Architecture, Version};
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -57,6 +59,9 @@ pub struct Trace {
     /// query and other. The default is all but query.
     #[arg(long, value_name = "SET", default_value = "default")]
     pub calls: Selection,
+    /// Whose bytes go into the events, up to 256 MiB in all
+    #[arg(long, value_name = "WHICH", default_value = "failed", ignore_case = true)]
+    pub images: ImagePolicy,
     /// Stop tracing after this long, such as 30s or 5m; a command runs on
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub duration: Option<Duration>,
@@ -89,12 +94,50 @@ pub enum Action {
         #[arg(long, conflicts_with = "json")]
         text: bool,
     },
+    /// List the GPU code in files or folders, and say whether it would run
+    #[command(
+        after_help = "Examples:\n  gputrace inspect libops.so --gpu sm_90 --driver 12.4\n  gputrace inspect build/      bytes per target, against the 2 GiB limit on linking"
+    )]
+    Inspect {
+        #[arg(required = true, value_name = "PATH")]
+        paths: Vec<PathBuf>,
+        /// Judge the code against this GPU, such as sm_90, and exit with 1 if some cannot run
+        #[arg(long, value_name = "TARGET")]
+        gpu: Option<Architecture>,
+        /// And against this driver: its CUDA version (12.4) or its own (550.54)
+        #[arg(long, value_name = "VERSION", requires = "gpu", value_parser = super::inspect::parse_driver)]
+        driver: Option<Version>,
+        /// Print everything as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Write out the images and link inputs that a recording holds
+    #[command(
+        after_help = "Example:\n  gputrace extract run.jsonl images && ptxas -arch sm_90 images/1-image.ptx"
+    )]
+    Extract { file: PathBuf, dir: PathBuf },
+    /// Copy a recording without image bytes, commands' arguments, paths and host names
+    #[command(after_help = "Example:\n  gputrace redact run.jsonl -o for-the-bug-report.jsonl.zst")]
+    Redact {
+        file: PathBuf,
+        /// Where to write it; compressed if it ends in .zst
+        #[arg(short, long, value_name = "OUT")]
+        output: PathBuf,
+    },
     /// Find out whether this machine can trace, and if not, what to change
     #[command(after_help = "Example:\n  sudo gputrace doctor")]
     Doctor,
     /// Print the JSON Schema of an event or of the report
     #[command(after_help = "Example:\n  gputrace schema event")]
     Schema { of: SchemaOf },
+    #[command(hide = true)]
+    AskNvml { ts_ns: u64 },
+    #[command(hide = true)]
+    CompilePtx {
+        library: String,
+        #[arg(long)]
+        link: bool,
+    },
     /// The elevated half of --sudo
     #[command(hide = true)]
     ElevatedCapture { socket: PathBuf },

@@ -4,8 +4,12 @@ mod arguments;
 mod command;
 mod doctor;
 mod elevated;
+mod extract;
+mod inspect;
 mod invoker;
 mod ps;
+mod recompile;
+mod redact;
 mod report;
 mod signals;
 mod sinks;
@@ -46,6 +50,17 @@ fn run(arguments: Arguments) -> Result<u8> {
     match arguments.action {
         None => return trace::run(arguments.trace),
         Some(Action::Doctor) => return doctor::run(),
+        Some(Action::Inspect { paths, gpu, driver, json }) => {
+            return inspect::run(&paths, gpu, driver, json);
+        }
+        Some(Action::Extract { file, dir }) => extract::run(&file, &dir)?,
+        Some(Action::Redact { file, output }) => redact::run(&file, &output)?,
+        Some(Action::AskNvml { ts_ns }) => {
+            crate::capture::ask_nvml(ts_ns).iter().try_for_each(print_json)?
+        }
+        Some(Action::CompilePtx { library, link }) => {
+            recompile::compile_with_driver(&library, link)?
+        }
         Some(Action::Ps { json }) => ps::run(json)?,
         Some(Action::Report { files, json, text }) => report::run(&files, json, text)?,
         Some(Action::ElevatedCapture { socket }) => elevated::serve(&socket)?,

@@ -34,13 +34,12 @@ pub struct Sinks {
 
 impl Sinks {
     pub fn add_recording(&mut self, reserved: ReservedFile) -> Result<()> {
-        let name = reserved.path().display().to_string();
-        let is_compressed = reserved
-            .path()
-            .extension()
-            .is_some_and(|extension| extension.eq_ignore_ascii_case("zst"));
-        let file = reserved.commit().with_context(|| format!("cannot write {name}"))?;
-        let writer = if is_compressed { Writer::compressed(file)? } else { Writer::plain(file) };
+        let path = reserved.path().to_owned();
+        let name = path.display().to_string();
+        let writer = Writer::for_path(
+            &path,
+            reserved.commit().with_context(|| format!("cannot write {name}"))?,
+        )?;
         self.add(name, Format::Json(writer), RECORDING_DELAY);
         Ok(())
     }

@@ -3,6 +3,7 @@
 use super::arguments::Trace;
 use super::elevated::Elevated;
 use super::invoker::ReservedFile;
+use super::recompile::Recompiler;
 use super::signals::{self, Signals};
 use super::sinks::Sinks;
 use super::{command, is_closed_pipe, say};
@@ -37,7 +38,7 @@ pub fn run(options: Trace) -> Result<u8> {
         capture::check_privileges()?;
     }
     let recording = options.output.as_deref().map(ReservedFile::open).transpose()?;
-    let request = Request { subject, calls: options.calls.as_str().into() };
+    let request = Request { subject, calls: options.calls.as_str().into(), images: options.images };
     let source: Box<dyn Source> = match elevate {
         true => Box::new(Elevated::start(&request, signals.original_mask)?),
         false => Box::new(Capture::start(&request)?),
@@ -55,6 +56,7 @@ pub fn run(options: Trace) -> Result<u8> {
         let deadline = options.duration.and_then(|duration| Instant::now().checked_add(duration));
         Session {
             model: Model::default(),
+            recompiler: Recompiler::default(),
             sinks,
             command,
             command_ended: None,
@@ -86,6 +88,7 @@ fn open_sinks(options: &Trace, recording: Option<ReservedFile>) -> Result<Sinks>
 
 struct Session {
     model: Model,
+    recompiler: Recompiler,
     sinks: Sinks,
     command: Option<u32>,
     command_ended: Option<Instant>,
@@ -118,6 +121,19 @@ impl Session {
     }
 
     fn accept(&mut self, event: Event) {
+        match &event {
+            Event::Image(image) => self.recompiler.hold(image),
+            Event::End(end) => {
+                self.recompiler
+                    .logs(&self.model, end.ts_ns)
+                    .into_iter()
+                    .for_each(|log| self.accept(Event::Log(log)));
+                crate::diagnose::findings(&self.model)
+                    .into_iter()
+                    .for_each(|finding| self.accept(Event::Finding(finding)));
+            }
+            _ => {}
+        }
         self.model.apply(&event);
         self.sinks.write(&event);
     }

@@ -114,16 +114,29 @@ impl<'a> Interpreted<'a> {
 
     /// Whether its code, though not zero, only says "no" or "not yet".
     pub fn is_answer(self) -> bool {
-        // CUDA and HIP number these alike.
-        const NOT_READY: i32 = 600;
-        const PEER_ACCESS_ALREADY_ENABLED: i32 = 704;
-        /// Invalid value, invalid context, peer access unsupported, not found, not supported.
-        const REFUSALS: [i32; 5] = [1, 201, 217, 500, 801];
+        use crate::api::codes::*;
+        const REFUSALS: [i32; 5] =
+            [INVALID_VALUE, INVALID_CONTEXT, PEER_ACCESS_UNSUPPORTED, NOT_FOUND, NOT_SUPPORTED];
         self.code.is_some_and(|code| match self.meaning() {
             Meaning::Inquire | Meaning::GetDeviceAttribute => REFUSALS.contains(&code),
             Meaning::RecallError => code != 0,
             _ => code == NOT_READY || code == PEER_ACCESS_ALREADY_ENABLED,
         })
+    }
+
+    /// Whether its code blames an image, as a lookup's does when a library's load was put off.
+    pub fn is_code_refused(self) -> bool {
+        use crate::api::codes::*;
+        let refusals = [
+            INVALID_IMAGE,
+            NO_BINARY,
+            INVALID_PTX,
+            NO_JIT_COMPILER,
+            UNSUPPORTED_PTX,
+            JIT_DISABLED,
+            INVALID_SOURCE,
+        ];
+        self.code.is_some_and(|code| refusals.contains(&code))
     }
 
     pub fn has(self, role: Role) -> bool {

@@ -2,17 +2,21 @@
 //! everything else sees nothing but them.
 
 mod call;
+mod finding;
+mod image;
+mod machine;
 mod reader;
 mod value;
 mod writer;
 
 pub use call::{Call, Ending, Interpreted, Launch};
+pub use finding::{Finding, Severity};
+pub use image::{Hit, Image, ImagePolicy, Log, LogSource, Origin, Search};
+pub use machine::{Device, Driver, Environment, Library, NoLibrary};
 pub use reader::Reader;
 pub use value::{Address, Fields, Value};
 pub use writer::{Writer, write_json};
 
-use crate::api::Api;
-use crate::image;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -29,8 +33,22 @@ pub enum Event {
     Process(Process),
     /// A process has mapped a GPU library.
     Library(Library),
-    /// GPU code that a call took or produced. It comes before the call that cites it.
+    /// A process's dynamic loader could not load a GPU library.
+    #[serde(rename = "no_library")]
+    NoLibrary(NoLibrary),
+    /// The GPU-related variables of a process, when it started the driver.
+    Environment(Environment),
+    /// The NVIDIA driver of the host.
+    Driver(Driver),
+    /// A GPU of the host.
+    Device(Device),
+    /// GPU code that a call took or produced. It comes before the call that cites it, and again,
+    /// with more, once it has a part in a failure.
     Image(Image),
+    /// What a compiler, a linker or the driver said.
+    Log(Log),
+    /// Where else a symbol is, after a lookup of it failed.
+    Search(Search),
     /// A finished call. Calls are in order of completion.
     Call(Call),
     /// A call that is still running after a second. The `call` with its `tid` and `ts_ns` closes it.
@@ -39,6 +57,8 @@ pub enum Event {
     Lost(Lost),
     /// Something that limits what this recording can show.
     Notice(Notice),
+    /// What the recording gputrace concluded. A replay ignores these, and concludes afresh.
+    Finding(Finding),
     /// Always last in a complete recording.
     End(End),
     #[serde(other, skip_serializing)]
@@ -63,6 +83,7 @@ pub struct CaptureOptions {
     pub mode: Mode,
     /// As given to `--calls`.
     pub calls: String,
+    pub images: ImagePolicy,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -101,42 +122,6 @@ pub enum Change {
     Fork,
     Exec,
     Exit,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Library {
-    pub ts_ns: u64,
-    pub pid: u32,
-    pub api: Api,
-    pub path: String,
-    /// From the file's name.
-    pub version: Option<String>,
-    /// It could be called before its probes were in place, so calls may be missing.
-    pub late: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Image {
-    pub ts_ns: u64,
-    pub pid: u32,
-    pub id: u64,
-    /// Null if the bytes could not be read.
-    pub kind: Option<image::Kind>,
-    pub bytes: Option<u64>,
-    /// Null for a large image that stayed in its file.
-    pub sha256: Option<String>,
-    /// The file that holds it; null for one built in memory.
-    pub origin: Option<Origin>,
-    /// `sm_90` is machine code, and `compute_90` is PTX.
-    pub targets: Vec<String>,
-    /// gputrace did not get all of the bytes that the driver was given.
-    pub cut: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Origin {
-    pub path: String,
-    pub offset: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

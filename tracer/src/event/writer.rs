@@ -25,7 +25,11 @@ impl Writer {
         Self { lines: Vec::new(), output: Output::Plain(Box::new(output)) }
     }
 
-    pub fn compressed(output: impl Write + 'static) -> io::Result<Self> {
+    /// Compressed if the path ends in `.zst`.
+    pub fn for_path(path: &std::path::Path, output: impl Write + 'static) -> io::Result<Self> {
+        if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("zst")) {
+            return Ok(Self::plain(output));
+        }
         let encoder = zstd::Encoder::new(Box::new(output) as Box<dyn Write>, ZSTD_LEVEL)?;
         Ok(Self { lines: Vec::new(), output: Output::Compressed(encoder) })
     }

@@ -75,7 +75,7 @@ pub fn judge(
     best.map_or((Verdict::NoCode, None), |(verdict, code)| (verdict, Some(code)))
 }
 
-fn fits(code: &Code, gpu: Architecture) -> bool {
+pub fn fits(code: &Code, gpu: Architecture) -> bool {
     let Some(built_for) = code.architecture else { return false };
     let is_older = built_for.number <= gpu.number;
     let same_family = is_older && built_for.major() == gpu.major();

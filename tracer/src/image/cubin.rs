@@ -12,6 +12,7 @@ use object::read::elf::{FileHeader, SectionHeader, SectionTable, Sym};
 
 type Header = FileHeader64<LE>;
 
+const SALVAGED_BYTES: usize = 64 << 10;
 /// In `st_other`.
 const IS_KERNEL: u8 = 0x10;
 /// In `.nv.info`.
@@ -81,7 +82,17 @@ pub fn describe(bytes: &[u8], description: &mut Description) {
         );
         description.note(Flaw::Damaged, detail);
     }
+    code.symbols = code.symbols.or_else(|| salvage_symbols(bytes));
     description.code.push(code);
+}
+
+/// The names of sections come first in a cubin, so they outlast a cut. Each function has one.
+fn salvage_symbols(bytes: &[u8]) -> Option<Symbols> {
+    let names = bytes[..bytes.len().min(SALVAGED_BYTES)].split(|byte| *byte == 0);
+    let functions = names.filter_map(|name| str::from_utf8(name.strip_prefix(b".text.")?).ok());
+    let kernels: Vec<_> =
+        functions.map(|name| Kernel { symbol: name.into(), ..Kernel::default() }).collect();
+    (!kernels.is_empty()).then(|| Symbols { kernels, omitted: 1, ..Symbols::default() })
 }
 
 fn read_sections(bytes: &[u8], code: &mut Code) -> object::Result<()> {

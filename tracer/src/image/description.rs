@@ -63,22 +63,48 @@ impl Description {
         targets.into_iter().collect()
     }
 
-    /// The names that `pick` gives of each piece of code, once each; `None` if any was not read.
-    pub fn names<'a, I: Iterator<Item = &'a String>>(
-        &'a self,
-        pick: impl Fn(&'a Symbols) -> I,
-    ) -> Option<Vec<String>> {
-        let mut names = IndexSet::new();
-        for code in
-            self.code.iter().filter(|code| matches!(code.kind, CodeKind::Ptx | CodeKind::Cubin))
-        {
-            names.extend(pick(code.symbols.as_ref()?));
-        }
-        Some(names.into_iter().cloned().collect())
+    /// Of the code whose symbols were read.
+    pub fn symbols(&self) -> impl Iterator<Item = &Symbols> {
+        self.code.iter().filter_map(|code| code.symbols.as_ref())
     }
 
-    pub fn kernels(&self) -> Option<Vec<String>> {
-        self.names(|symbols| symbols.kernels.iter().map(|kernel| &kernel.symbol))
+    /// The kernels' symbols, once each.
+    pub fn kernels(&self) -> IndexSet<&str> {
+        self.symbols()
+            .flat_map(|symbols| &symbols.kernels)
+            .map(|kernel| kernel.symbol.as_str())
+            .collect()
+    }
+
+    /// Whether every symbol of it is listed.
+    pub fn is_complete(&self) -> bool {
+        let has_all =
+            |code: &Code| code.symbols.as_ref().is_some_and(|symbols| symbols.omitted == 0);
+        !self.code.is_empty()
+            && self
+                .code
+                .iter()
+                .filter(|code| matches!(code.kind, CodeKind::Ptx | CodeKind::Cubin))
+                .all(has_all)
+    }
+
+    /// Cuts each list of symbols to `limit`, but keeps the kernel `wanted`.
+    pub fn trim(&mut self, limit: usize, wanted: Option<&str>) {
+        for symbols in self.code.iter_mut().filter_map(|code| code.symbols.as_mut()) {
+            let count = |symbols: &Symbols| {
+                symbols.kernels.len()
+                    + symbols.defined.len()
+                    + symbols.weak.len()
+                    + symbols.undefined.len()
+            };
+            let before = count(symbols);
+            symbols.kernels.sort_by_key(|kernel| Some(kernel.symbol.as_str()) != wanted);
+            symbols.kernels.truncate(limit);
+            [&mut symbols.defined, &mut symbols.weak, &mut symbols.undefined]
+                .into_iter()
+                .for_each(|names| names.truncate(limit));
+            symbols.omitted += (before - count(symbols)) as u64;
+        }
     }
 }
 
@@ -169,6 +195,8 @@ pub struct Symbols {
     /// Definitions that give way to another.
     pub weak: Vec<String>,
     pub undefined: Vec<String>,
+    /// Not zero if there are more than these lists hold.
+    pub omitted: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -237,6 +265,13 @@ impl FromStr for Architecture {
 #[serde(into = "String", try_from = "String")]
 #[schemars(with = "String")]
 pub struct Version(pub u32, pub u32);
+
+impl Version {
+    /// From a number such as 12040.
+    pub fn of_driver_api(number: u64) -> Self {
+        Self((number / 1000) as u32, (number % 1000 / 10) as u32)
+    }
+}
 
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {

@@ -76,6 +76,16 @@ pub fn describe(bytes: Bytes, depth: Depth, description: &mut Description) {
     }
 }
 
+/// The contents of the entry that is `index` in the fatbin's description.
+pub fn entry_contents(bytes: Bytes, index: usize) -> Option<Vec<u8>> {
+    let mut offset = bytes.u16(6)?.max(HEADER_BYTES).into();
+    for _ in 0..index {
+        offset += Entry::parse(bytes.slice(offset, u64::MAX))?.code.bytes;
+    }
+    let mut budget = MAX_CODE_BYTES;
+    Entry::parse(bytes.slice(offset, u64::MAX))?.contents(&mut budget).ok().map(Cow::into_owned)
+}
+
 struct Entry<'a> {
     code: Code,
     payload: Bytes<'a>,

@@ -108,6 +108,17 @@ pub fn describe(bytes: Bytes, depth: Depth) -> Description {
     description
 }
 
+/// The text of the PTX that is `index` in the description of `bytes`.
+pub fn ptx_text(bytes: Bytes, index: usize) -> Option<Vec<u8>> {
+    let mut text = match kind(bytes) {
+        Kind::Ptx => bytes.all().into_owned(),
+        Kind::Fatbin => fatbin::entry_contents(bytes, index)?,
+        _ => return None,
+    };
+    text.truncate(memchr::memchr(0, &text).unwrap_or(text.len()));
+    Some(text)
+}
+
 fn too_large() -> String {
     format!("it is beyond the {} MiB that gputrace reads at once", MAX_CODE_BYTES >> 20)
 }

@@ -60,8 +60,9 @@ pub fn describe(bytes: &[u8], description: &mut Description) {
     }
     if !is_whole || !declaration.space.is_empty() {
         let lines = memchr::memchr_iter(b'\n', text.trim_ascii_end()).count() + 1;
-        description
-            .note(Flaw::Truncated, format!("the text ends inside a definition, at line {lines}"));
+        // A whole last line speaks for a missing bracket rather than a cut.
+        let flaw = if text.ends_with(b"\n") { Flaw::Damaged } else { Flaw::Truncated };
+        description.note(flaw, format!("the text ends inside a definition, at line {lines}"));
     }
     let defined: HashSet<&String> = symbols.defined.iter().chain(&symbols.weak).collect();
     symbols.undefined.retain(|name| !defined.contains(name) && !is_built_in(name));

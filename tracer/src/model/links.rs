@@ -18,6 +18,8 @@ pub struct Link {
     pub code: Option<i32>,
     pub outcome: Option<SmolStr>,
     pub output: Option<u64>,
+    /// The latest that the program's error buffer held.
+    pub log: Option<String>,
     output_address: Option<u64>,
     pub destroyed: bool,
 }
@@ -30,6 +32,7 @@ pub struct Input {
     pub code: Option<i32>,
     pub outcome: SmolStr,
     pub image: Option<u64>,
+    pub dur_ns: Option<u64>,
 }
 
 #[derive(Default)]
@@ -67,6 +70,7 @@ impl Links {
                 code: call.code,
                 outcome: call.outcome(),
                 image: call.image,
+                dur_ns: call.dur_ns,
             }),
             Meaning::CompleteLink => {
                 (link.code, link.outcome) = (call.code, Some(call.outcome()));
@@ -77,8 +81,8 @@ impl Links {
         Some(id)
     }
 
-    /// The link whose output the call loads: in place, or a copy of it.
-    pub fn source_of(&self, call: Interpreted, images: &Images) -> Option<u64> {
+    /// The link whose output the call loads, in place or as a copy, and whether that was freed.
+    pub fn source_of(&self, call: Interpreted, images: &Images) -> Option<(u64, bool)> {
         let hash = |image: Option<u64>| images.get(image?)?.sha256.as_ref();
         let recent = || self.all.iter().rev().take(RECENT_LINKS);
         let is_in_place = |link: &Link| {
@@ -86,8 +90,16 @@ impl Links {
         };
         let is_copy =
             |link: &Link| hash(link.output).is_some() && hash(link.output) == hash(call.image);
-        let source = recent().find(|(_, link)| is_in_place(link) && !link.destroyed);
-        source.or_else(|| recent().find(|(_, link)| is_copy(link))).map(|(id, _)| id)
+        // The address of a freed output may since have been given to another, sound, image.
+        let is_debris = call
+            .image
+            .and_then(|id| images.get(id)?.description.as_ref())
+            .is_some_and(|it| it.problem.is_some());
+        let in_place = recent()
+            .find(|(_, link)| is_in_place(link))
+            .filter(|(_, link)| !link.destroyed || is_copy(link) || is_debris);
+        let in_place = in_place.map(|(id, link)| (id, link.destroyed));
+        in_place.or_else(|| recent().find(|(_, link)| is_copy(link)).map(|(id, _)| (id, false)))
     }
 
     /// The process has started another program.

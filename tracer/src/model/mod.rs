@@ -3,38 +3,29 @@
 
 mod captures;
 mod contexts;
+pub mod failures;
 mod gauge;
 mod graphs;
 mod handles;
 mod history;
+mod images;
 mod kernels;
 pub mod links;
+pub mod machine;
 pub mod memory;
 pub mod modules;
 mod process;
 
+pub use contexts::Location;
+pub use images::Images;
 pub use process::Process;
 
 use crate::api::{self, Meaning, Selection};
-use crate::event::{Change, End, Event, Image, Notice, Start};
+use crate::event::{Change, End, Event, Notice, Start};
 use foldhash::{HashMap, HashSet};
 use std::collections::BTreeMap;
 
 const MAX_NOTICES: usize = 100;
-/// Images that nothing refers to are dropped each time their number doubles, from this many on.
-const IMAGES_BEFORE_SWEEP: usize = 1 << 15;
-
-#[derive(Default)]
-pub struct Images {
-    by_id: HashMap<u64, Image>,
-    after_last_sweep: usize,
-}
-
-impl Images {
-    pub fn get(&self, id: u64) -> Option<&Image> {
-        self.by_id.get(&id)
-    }
-}
 
 #[derive(Default)]
 pub struct Model {
@@ -46,6 +37,7 @@ pub struct Model {
     pub lost: BTreeMap<String, u64>,
     pub notices: Vec<Notice>,
     pub images: Images,
+    pub host: machine::Host,
     /// In order of appearance.
     processes: BTreeMap<u64, Process>,
     /// By PID, the key of the latest process to have it.
@@ -59,7 +51,25 @@ impl Model {
             Event::Start(start) => self.start = Some(start.clone()),
             Event::Process(about) => self.change_process(about),
             Event::Library(library) => self.process(library.pid).0.libraries.push(library.clone()),
-            Event::Image(image) => self.add_image(image),
+            Event::NoLibrary(missing) => {
+                self.process(missing.pid).0.missing_library = Some(missing.clone())
+            }
+            Event::Environment(given) => {
+                self.process(given.pid).0.view.environment = Some(given.variables.clone())
+            }
+            Event::Driver(driver) => self.host.driver = Some(driver.clone()),
+            Event::Device(device) => drop(self.host.devices.insert(device.index, device.clone())),
+            Event::Image(image) => self
+                .images
+                .add(image, || self.processes.values().flat_map(Process::images).collect()),
+            Event::Log(log) if log.tid.is_none() && log.image.is_some() => self.images.add_log(log),
+            Event::Log(log) => self.process(log.pid).0.add_log(log),
+            Event::Search(search) => drop(
+                self.process(search.pid)
+                    .0
+                    .searches
+                    .insert(search.symbol.clone(), search.hits.clone()),
+            ),
             Event::Call(call) => {
                 self.last_ns = self.last_ns.max(call.end_ns());
                 let (process, images) = self.process(call.pid);
@@ -74,7 +84,7 @@ impl Model {
                 self.notices.push(notice.clone())
             }
             Event::End(end) => self.end = Some(end.clone()),
-            Event::Notice(_) | Event::Unknown => {}
+            Event::Notice(_) | Event::Finding(_) | Event::Unknown => {}
         }
     }
 
@@ -105,7 +115,9 @@ impl Model {
     }
 
     fn change_process(&mut self, about: &crate::event::Process) {
-        let has_traced_parent = about.parent.is_some_and(|parent| self.keys.contains_key(&parent));
+        let parent = about.parent.and_then(|parent| self.processes.get(self.keys.get(&parent)?));
+        let (has_traced_parent, inherited) =
+            (parent.is_some(), parent.and_then(Process::driver_started_by));
         if self.process(about.pid).0.has_exited() {
             self.keys.remove(&about.pid);
         }
@@ -118,17 +130,8 @@ impl Model {
             Change::Exit if !process.is_root && !process.uses_gpu() => {
                 self.keys.remove(&about.pid).map(|key| self.processes.remove(&key));
             }
-            Change::Exit | Change::Fork => {}
+            Change::Fork => process.forked_from_driver_user = inherited,
+            Change::Exit => {}
         }
-    }
-
-    fn add_image(&mut self, image: &Image) {
-        let images = &mut self.images;
-        if images.by_id.len() >= IMAGES_BEFORE_SWEEP.max(2 * images.after_last_sweep) {
-            let cited: HashSet<u64> = self.processes.values().flat_map(Process::images).collect();
-            images.by_id.retain(|id, _| cited.contains(id));
-            images.after_last_sweep = images.by_id.len();
-        }
-        images.by_id.insert(image.id, image.clone());
     }
 }

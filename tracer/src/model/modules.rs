@@ -11,10 +11,6 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use smol_str::SmolStr;
 
-/// Results with which a lookup says that the library's image itself is at fault: invalid image,
-/// no binary, invalid PTX, no JIT compiler, unsupported PTX, JIT disabled, invalid source.
-const LOAD_FAILURES: [i32; 7] = [200, 209, 218, 221, 222, 223, 300];
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
@@ -33,9 +29,19 @@ pub struct Module {
     pub load_ns: Option<u64>,
     pub image: Option<u64>,
     pub link: Option<u64>,
+    /// It was loaded from the memory of a link that had been destroyed.
+    pub from_freed_output: bool,
+    /// When its load began.
+    pub ts_ns: u64,
+    /// Time in lookups, which is where a library may be compiled.
+    pub lookup_ns: u64,
+    /// What the compiler said at the load, which a later failure may need.
+    pub logs: Vec<crate::event::Log>,
     /// The symbols that were found in it, with their handles.
     pub kernels: IndexMap<SmolStr, u64>,
-    location: Option<Location>,
+    pub location: Location,
+    /// A library belongs to no context.
+    pub is_library: bool,
     /// Its own, and for a library those of its module in each context.
     handles: Vec<u64>,
 }
@@ -45,13 +51,6 @@ pub struct Modules {
     pub all: History<Module>,
     ids: Handles<u64>,
     by_function: HashMap<u64, u64>,
-}
-
-pub fn is_lazy_load_failure(call: Interpreted) -> bool {
-    matches!(
-        call.meaning(),
-        Meaning::LookUpKernel | Meaning::LookUpSymbol | Meaning::GetLibraryModule
-    ) && call.code.is_some_and(|code| LOAD_FAILURES.contains(&code))
 }
 
 impl Modules {
@@ -68,7 +67,7 @@ impl Modules {
         &mut self,
         call: Interpreted,
         location: Location,
-        link: Option<u64>,
+        link: Option<(u64, bool)>,
     ) -> Option<u64> {
         let has_failed = call.failed() || call.ended == Some(crate::event::Ending::Died);
         let handle = call.handle(Role::Module).filter(|_| call.succeeded());
@@ -83,9 +82,14 @@ impl Modules {
             outcome: call.outcome(),
             load_ns: call.dur_ns,
             image: call.image,
-            link,
+            link: link.map(|(id, _)| id),
+            from_freed_output: link.is_some_and(|(_, freed)| freed),
+            ts_ns: call.ts_ns,
+            lookup_ns: 0,
+            logs: Vec::new(),
             kernels: IndexMap::new(),
-            location: (call.meaning() == Meaning::LoadModule).then_some(location),
+            location,
+            is_library: call.meaning() == Meaning::LoadLibrary,
             handles: handle.into_iter().collect(),
         });
         match handle {
@@ -102,7 +106,7 @@ impl Modules {
     pub fn apply(&mut self, call: Interpreted) -> Option<()> {
         let id = self.id(call)?;
         let module = self.all.get_mut(id)?;
-        if is_lazy_load_failure(call) && module.kernels.is_empty() {
+        if call.is_code_refused() && module.kernels.is_empty() {
             (module.state, module.code, module.outcome) =
                 (State::Failed, call.code, call.outcome());
         }
@@ -111,6 +115,7 @@ impl Modules {
             Meaning::LookUpKernel => {
                 let function = call.handle(Role::Function)?;
                 module.kernels.insert(call.text(Role::Name)?, function);
+                module.lookup_ns = module.lookup_ns.saturating_add(call.dur_ns?);
                 self.by_function.insert(function, id);
             }
             Meaning::GetLibraryModule => {
@@ -130,7 +135,9 @@ impl Modules {
 
     /// Unloads what `destroyed` held, or everything.
     pub fn destroy(&mut self, destroyed: Option<Destroyed>, ts_ns: u64) {
-        let location = |id: &u64| self.all.get(*id).and_then(|module| module.location);
+        let location = |id: &u64| {
+            self.all.get(*id).filter(|module| !module.is_library).map(|module| module.location)
+        };
         let doomed = |id: &u64| {
             destroyed.is_none_or(|destroyed| location(id).is_some_and(|it| destroyed.held(it)))
         };

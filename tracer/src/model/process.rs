@@ -3,13 +3,15 @@
 use super::Images;
 use super::captures::Captures;
 use super::contexts::Contexts;
+use super::failures::{Failures, Setting};
 use super::graphs::{Contents, Graphs};
 use super::kernels::Kernels;
 use super::links::Links;
+use super::machine::View;
 use super::memory::Memory;
 use super::modules::Modules;
 use crate::api::Meaning;
-use crate::event::{self, Call, Change, Interpreted, Library};
+use crate::event::{self, Call, Change, Hit, Interpreted, Library, Log, LogSource, NoLibrary};
 use foldhash::HashMap;
 use smol_str::SmolStr;
 use std::collections::BTreeMap;
@@ -47,6 +49,17 @@ pub struct Process {
     pub captures: Captures,
     pub graphs: Graphs,
     pub memory: Memory,
+    pub view: View,
+    pub failures: Failures,
+    pub missing_library: Option<NoLibrary>,
+    /// The ancestor that had started the driver when it forked this process.
+    pub forked_from_driver_user: Option<u32>,
+    /// By the symbol that a lookup did not find.
+    pub searches: HashMap<String, Vec<Hit>>,
+    /// What the driver's log held at the attach.
+    pub earlier_driver_log: Option<String>,
+    /// By thread: what belongs to its next call.
+    pub(super) pending_logs: HashMap<u32, Vec<Log>>,
 }
 
 impl Process {
@@ -59,7 +72,19 @@ impl Process {
     }
 
     pub fn uses_gpu(&self) -> bool {
-        !self.libraries.is_empty() || !self.calls.is_empty()
+        !self.libraries.is_empty() || !self.calls.is_empty() || self.missing_library.is_some()
+    }
+
+    /// The process that started the driver in this address space.
+    pub(super) fn driver_started_by(&self) -> Option<u32> {
+        self.forked_from_driver_user.or(self.view.has_started_driver.then_some(self.pid))
+    }
+
+    pub(super) fn add_log(&mut self, log: &Log) {
+        match log.tid {
+            Some(tid) => self.pending_logs.entry(tid).or_default().push(log.clone()),
+            None => self.earlier_driver_log = Some(log.text.clone()),
+        }
     }
 
     /// Totals carry over into the new program; what was live does not.
@@ -68,7 +93,8 @@ impl Process {
         self.modules.destroy(None, u64::MAX);
         self.links.forget_handles();
         self.graphs.forget_handles();
-        (self.contexts, self.captures) = Default::default();
+        (self.contexts, self.captures, self.forked_from_driver_user) = Default::default();
+        self.view.has_started_driver = false;
         if self.calls.is_empty() {
             self.libraries.clear();
         }
@@ -76,13 +102,50 @@ impl Process {
 
     pub(super) fn apply(&mut self, call: Interpreted, images: &Images) {
         self.count(call);
+        let logs =
+            if self.pending_logs.is_empty() { None } else { self.pending_logs.remove(&call.tid) };
+        let mut setting = Setting { logs: logs.unwrap_or_default(), ..Setting::default() };
+        self.change_state(call, images, &mut setting);
+        self.view.apply(call);
+        if call.succeeded() {
+            self.failures.succeeded(call);
+        } else if call.ended == Some(event::Ending::Died) || call.failed() && !call.is_answer() {
+            setting.location = self.contexts.location(call, !self.attached_late());
+            setting.module = setting
+                .module
+                .or_else(|| self.modules.id(call))
+                .or_else(|| self.modules.of_function(call));
+            let module = setting.module.and_then(|id| self.modules.all.get(id));
+            setting.image = call.image.or(module.and_then(|module| module.image));
+            setting.logs.extend(
+                module
+                    .filter(|_| call.is_code_refused())
+                    .into_iter()
+                    .flat_map(|module| module.logs.clone()),
+            );
+            setting.link_of_module = module.and_then(|module| module.link);
+            self.failures.failed(call, setting, images);
+        }
+    }
+
+    fn change_state(&mut self, call: Interpreted, images: &Images, setting: &mut Setting) {
         let from_start = !self.attached_late();
         match call.meaning() {
             Meaning::Nothing => {}
             meaning if meaning.is_launch() => self.launch(call),
             meaning if meaning.is_load() => {
                 let link = self.links.source_of(call, images);
-                self.modules.load(call, self.contexts.location(call, from_start), link);
+                setting.module =
+                    self.modules.load(call, self.contexts.location(call, from_start), link);
+                if let Some(module) = setting
+                    .module
+                    .and_then(|id| self.modules.all.get_mut(id))
+                    .filter(|_| call.succeeded())
+                {
+                    module.logs.extend(
+                        setting.logs.extract_if(.., |log| log.source == LogSource::JitError),
+                    );
+                }
             }
             Meaning::Unload
             | Meaning::GetLibraryModule
@@ -94,15 +157,23 @@ impl Process {
             | Meaning::AddLinkInput
             | Meaning::CompleteLink
             | Meaning::DestroyLink => {
-                self.links.apply(call);
+                setting.link = self.links.apply(call);
+                let errors = setting.logs.iter().find(|log| log.source == LogSource::JitError);
+                if let Some((link, errors)) =
+                    setting.link.and_then(|id| self.links.all.get_mut(id)).zip(errors)
+                {
+                    link.log = Some(errors.text.clone());
+                }
             }
-            Meaning::EndCapture => drop(self.graphs.end_capture(call, self.captures.end(call))),
+            Meaning::EndCapture => {
+                self.graphs.end_capture(call, self.captures.end(call));
+            }
             _ if !call.succeeded() => {}
             Meaning::LaunchGraph => self.replay(call),
             // In a capture, an allocation only becomes a node.
             meaning if meaning.is_memory() && self.captures.of(call).is_some() => {}
             meaning if meaning.is_memory() => {
-                drop(self.memory.apply(call, self.contexts.location(call, from_start)))
+                _ = self.memory.apply(call, self.contexts.location(call, from_start))
             }
             _ => {
                 self.captures.apply(call);
@@ -169,6 +240,12 @@ impl Process {
             .all
             .iter()
             .flat_map(|(_, link)| link.inputs.iter().map(|it| it.image).chain([link.output]));
-        self.modules.all.iter().map(|(_, module)| module.image).chain(of_links).flatten()
+        self.modules
+            .all
+            .iter()
+            .map(|(_, module)| module.image)
+            .chain(of_links)
+            .chain(self.failures.iter().map(|it| it.setting.image))
+            .flatten()
     }
 }

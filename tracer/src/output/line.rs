@@ -31,6 +31,9 @@ pub fn line(event: &Event) -> Option<String> {
                 Safe(&lost.class)
             ),
         ),
+        Event::Log(log) if log.tid.is_some() => {
+            (log.ts_ns, log.tid?, format!("--- {} ---", Safe(&log.text.replace('\n', " | "))))
+        }
         Event::Notice(notice) => {
             (notice.ts_ns, notice.pid.unwrap_or(0), format!("!!! {} !!!", Safe(&notice.message)))
         }

@@ -1,6 +1,9 @@
 //! Views of events and of the model. Nothing here changes either.
 
+pub mod findings;
+pub mod inspection;
 pub mod line;
+pub mod redaction;
 pub mod report;
 pub mod summary;
 pub mod table;

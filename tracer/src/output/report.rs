@@ -1,7 +1,7 @@
 //! The report: the model as `report --json` prints it. The summary is drawn from this too.
 
 use crate::api::{Api, Meaning};
-use crate::event::{Call, FORMAT, Origin};
+use crate::event::{Call, FORMAT, Finding, ImagePolicy, Origin};
 use crate::image;
 use crate::model::memory::{Gauges, Kind};
 use crate::model::modules::State;
@@ -26,6 +26,13 @@ pub struct Report {
     pub notices: Vec<String>,
     /// Those that made calls, then those that only mapped a GPU library or that the user named.
     pub processes: Vec<Process>,
+    /// Errors first.
+    pub findings: Vec<Finding>,
+    /// Images whose bytes are in the recording.
+    pub saved_images: u64,
+    pub saved_bytes: u64,
+    /// Images that should be, but did not fit or could not be read.
+    pub unsaved_images: u64,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -40,6 +47,8 @@ pub struct Process {
     /// It could make calls before it was traced, so what it loaded or allocated then is unknown.
     pub attached_late: bool,
     pub libraries: Vec<Library>,
+    /// The errors that the driver's own log held at a late attach.
+    pub earlier_driver_log: Option<String>,
     pub calls: Vec<CallTotals>,
     /// The first calls for which no return was seen.
     pub unreturned: Vec<Call>,
@@ -107,6 +116,8 @@ pub struct Link {
     /// Null if it was never completed.
     pub code: Option<i32>,
     pub result: Option<SmolStr>,
+    /// The latest that the program's error buffer held.
+    pub log: Option<String>,
     /// In order, with failed attempts.
     pub inputs: Vec<LinkInput>,
     pub output: Option<Image>,
@@ -173,6 +184,8 @@ pub struct Usage {
 pub struct Device {
     /// As the process numbers its devices. Null stands for memory whose device is not known.
     pub index: Option<u32>,
+    pub name: Option<String>,
+    pub target: Option<String>,
     #[serde(flatten)]
     pub memory: Memory,
 }
@@ -189,6 +202,10 @@ impl Report {
             lost: model.lost.values().fold(0, |all, count| all.saturating_add(*count)),
             lost_by_class: model.lost.clone(),
             notices: notices(model),
+            findings: crate::diagnose::findings(model),
+            saved_images: model.images.saved.len() as u64,
+            saved_bytes: model.images.saved_bytes,
+            unsaved_images: unsaved_images(model),
             processes: shown.into_iter().map(|process| Process::of(model, process)).collect(),
         }
     }
@@ -210,8 +227,26 @@ impl Report {
                 .collect::<Vec<_>>(),
         );
         self.processes.extend(other.processes);
+        self.findings.extend(other.findings);
+        self.findings.sort_by_key(|finding| finding.severity);
+        self.saved_images += other.saved_images;
+        self.saved_bytes = self.saved_bytes.saturating_add(other.saved_bytes);
+        self.unsaved_images += other.unsaved_images;
         self
     }
+}
+
+fn unsaved_images(model: &Model) -> u64 {
+    if model.start.as_ref().is_none_or(|start| start.options.images == ImagePolicy::None) {
+        return 0;
+    }
+    let failures = model.processes().flat_map(|process| process.failures.iter());
+    let failed = failures
+        .filter_map(|failure| model.images.get(failure.call.image?))
+        .filter(|image| image.open_error.is_none());
+    failed
+        .filter(|image| image.sha256.as_ref().is_none_or(|hash| !model.images.saved.contains(hash)))
+        .count() as u64
 }
 
 fn notices(model: &Model) -> Vec<String> {
@@ -220,7 +255,9 @@ fn notices(model: &Model) -> Vec<String> {
         None => notice.message.clone(),
     });
     let mut notices: Vec<String> = of_capture.collect();
-    if notices.is_empty() && !model.processes().any(model::Process::uses_gpu) {
+    if notices.is_empty()
+        && model.processes().all(|process| process.libraries.is_empty() && process.calls.is_empty())
+    {
         notices.push("no GPU library (libcuda or libamdhip64) was ever mapped, so there were no calls to trace".into());
     }
     if let Some(calls) = model
@@ -262,6 +299,7 @@ impl Process {
             signal: about.and_then(|about| about.signal),
             attached_late: process.attached_late(),
             libraries: process.libraries.iter().map(library).collect(),
+            earlier_driver_log: process.earlier_driver_log.clone(),
             calls: calls(process),
             unreturned: process.unreturned.iter().chain(process.open.values()).cloned().collect(),
             modules: modules(model, process),
@@ -271,7 +309,15 @@ impl Process {
             graphs: graphs(process),
             memory: knows_memory.then(|| Memory::of(&process.memory.total)),
             devices: devices
-                .map(|(index, gauges)| Device { index: *index, memory: Memory::of(gauges) })
+                .map(|(index, gauges)| {
+                    let gpu = model.host.gpu(&process.view, *index);
+                    Device {
+                        index: *index,
+                        name: gpu.name,
+                        target: gpu.architecture.map(String::from),
+                        memory: Memory::of(gauges),
+                    }
+                })
                 .collect(),
         }
     }
@@ -341,6 +387,7 @@ fn links(model: &Model, process: &model::Process) -> Vec<Link> {
         id,
         code: link.code,
         result: link.outcome.clone(),
+        log: link.log.clone(),
         inputs: link.inputs.iter().map(input).collect(),
         output: Image::of(model, link.output),
     };

@@ -45,6 +45,22 @@ impl Display for Report {
                 writeln!(f, "  and {} more", idle.len() - 3)?;
             }
         }
+        super::findings::write_all(f, &self.findings, self.processes.len() > 1)?;
+        if self.saved_images > 0 {
+            let saved = counted(self.saved_images, "image");
+            writeln!(
+                f,
+                "\n{saved} ({}) saved in the events; `gputrace extract` writes them out of a recording made with -o",
+                bytes(self.saved_bytes)
+            )?;
+        }
+        if self.unsaved_images > 0 {
+            writeln!(
+                f,
+                "\n{} of failed calls not saved: unread, or beyond the recording's limit",
+                counted(self.unsaved_images, "image")
+            )?;
+        }
         Ok(())
     }
 }
@@ -73,6 +89,12 @@ impl Display for Process {
                 f,
                 "  attached late: earlier calls, modules, allocations and graphs are unknown"
             )?;
+        }
+        if let Some(log) = &self.earlier_driver_log {
+            writeln!(f, "  the driver's log ends with these errors from before the attach:")?;
+            log.lines()
+                .skip(log.lines().count().saturating_sub(ROWS / 2))
+                .try_for_each(|line| writeln!(f, "    {}", Safe(line)))?;
         }
         for call in self.unreturned.iter().take(ROWS) {
             writeln!(f, "  never returned, in thread {}: {}", call.tid, CallText(call))?;
@@ -159,10 +181,8 @@ fn write_kernels(f: &mut Formatter, process: &Process) -> fmt::Result {
 /// "fatbin, 2.1 MiB, sm_80 sm_90, from libops.so"
 fn describe(image: Option<&Image>) -> String {
     let Some(image) = image else { return String::new() };
-    let file = image
-        .origin
-        .as_ref()
-        .map(|origin| format!("from {}", origin.path.rsplit('/').next().unwrap_or_default()));
+    let file =
+        image.origin.as_ref().map(|origin| format!("from {}", text::file_name(&origin.path)));
     let targets =
         Some(text::shortened(&image.targets.join(" "), 50)).filter(|targets| !targets.is_empty());
     let parts = [

@@ -88,7 +88,7 @@ fn compressed_fatbins_give_their_kernels() {
             (description.targets().join(" ").as_str(), description.problem.take()),
             (targets, None)
         );
-        assert_eq!(description.kernels().map(|kernels| kernels.len()), Some(3));
+        assert_eq!(description.kernels().len(), 3);
     }
 }
 

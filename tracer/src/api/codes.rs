@@ -1,0 +1,34 @@
+//! The result codes that the model and the rules tell apart. HIP numbers them as CUDA does.
+
+pub const INVALID_VALUE: i32 = 1;
+pub const OUT_OF_MEMORY: i32 = 2;
+pub const NOT_INITIALISED: i32 = 3;
+pub const DEINITIALISED: i32 = 4;
+pub const STUB_LIBRARY: i32 = 34;
+pub const INSUFFICIENT_DRIVER: i32 = 35;
+pub const CALL_REQUIRES_NEWER_DRIVER: i32 = 36;
+pub const NO_DEVICE: i32 = 100;
+pub const INVALID_DEVICE: i32 = 101;
+pub const INVALID_IMAGE: i32 = 200;
+pub const INVALID_CONTEXT: i32 = 201;
+pub const NO_BINARY: i32 = 209;
+pub const PEER_ACCESS_UNSUPPORTED: i32 = 217;
+pub const INVALID_PTX: i32 = 218;
+pub const NO_JIT_COMPILER: i32 = 221;
+pub const UNSUPPORTED_PTX: i32 = 222;
+pub const JIT_DISABLED: i32 = 223;
+pub const INVALID_SOURCE: i32 = 300;
+pub const FILE_NOT_FOUND: i32 = 301;
+pub const INVALID_HANDLE: i32 = 400;
+pub const NOT_FOUND: i32 = 500;
+pub const NOT_READY: i32 = 600;
+pub const PEER_ACCESS_ALREADY_ENABLED: i32 = 704;
+pub const CONTEXT_DESTROYED: i32 = 709;
+pub const NOT_SUPPORTED: i32 = 801;
+pub const SYSTEM_DRIVER_MISMATCH: i32 = 803;
+pub const COMPAT_NOT_SUPPORTED: i32 = 804;
+pub const CAPTURE_INVALIDATED: i32 = 901;
+
+/// Faults on the device, after which every call in the context returns the same code: ECC and
+/// NVLink errors, a bad address, a timeout, an assertion, and the kinds of trap.
+pub const STICKY: [i32; 12] = [214, 220, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721];

@@ -1,0 +1,132 @@
+//! Reads the error log that the CUDA driver keeps in memory since 12.9.
+//!
+//! It is a ring of 100 lines of 256 bytes on the heap, to which a word in libcuda's `.bss` points
+//! once there has been an error. That is private, so whatever does not look like it is ignored.
+
+use super::libraries::{self, Role};
+use super::target::Target;
+use crate::api::Api;
+use crate::image::Bytes;
+use foldhash::HashMap;
+use object::{Object, ObjectSection};
+
+const LINE_BYTES: usize = 256;
+const LOG_BYTES: u64 = 100 * LINE_BYTES as u64;
+const MAX_BSS_BYTES: u64 = 4 << 20;
+/// A search reads a few thousand pointers, so a driver without the log gets only this many.
+const MAX_SEARCHES: u32 = 3;
+
+#[derive(Default)]
+pub struct DriverLog {
+    /// By process: the address of the word if it was found, and the searches so far.
+    words: HashMap<u32, (Option<u64>, u32)>,
+}
+
+impl DriverLog {
+    pub fn forget(&mut self, pid: u32) {
+        self.words.remove(&pid);
+    }
+
+    /// Oldest first.
+    pub fn lines(&mut self, pid: u32, thread: Target) -> Vec<String> {
+        let (word, searches) = self.words.entry(pid).or_default();
+        if word.is_none() && *searches < MAX_SEARCHES {
+            (*word, *searches) = (find_word(thread), *searches + 1);
+        }
+        let memory = Bytes::new(&thread, 0, u64::MAX);
+        word.and_then(|word| memory.u64(word))
+            .map_or(Vec::new(), |log| parse(&memory.read(log, LOG_BYTES)))
+    }
+
+    /// What the driver said of the call to `function` that has just failed, if that is its last word.
+    pub fn of_latest_failure(
+        &mut self,
+        pid: u32,
+        thread: Target,
+        function: &str,
+    ) -> Option<String> {
+        reasons(&self.lines(pid, thread), function)
+    }
+}
+
+fn find_word(thread: Target) -> Option<u64> {
+    let mappings = thread.mappings().ok()?;
+    let driver = mappings
+        .iter()
+        .find(|it| it.offset == 0 && Role::of_name(&it.file.path) == Some(Role::Gpu(Api::Cuda)))?;
+    let file = thread.open_mapped(driver).ok()?;
+    let cache = libraries::whole(&file).cached();
+    let elf = object::read::elf::ElfFile64::<object::Endianness, _>::parse(&cache).ok()?;
+    let bss = elf.section_by_name(".bss")?;
+    let start = libraries::load_bias(&file, driver.addresses.start)?
+        .wrapping_add(bss.address())
+        .checked_next_multiple_of(8)?;
+
+    let memory = Bytes::new(&thread, 0, u64::MAX);
+    let words = memory.read(start, bss.size().min(MAX_BSS_BYTES));
+    // Reading what a file or a device backs could have effects; the log is in neither.
+    let is_heap = |pointer: u64| {
+        pointer > 0xffff
+            && pointer.is_multiple_of(16)
+            && !mappings.iter().any(|it| it.addresses.contains(&pointer))
+    };
+    let is_log = |pointer: u64| {
+        is_heap(pointer) && !parse(&memory.read(pointer, LINE_BYTES as u64)).is_empty()
+    };
+    let index = words.as_chunks().0.iter().position(|word| is_log(u64::from_ne_bytes(*word)))?;
+    Some(start + 8 * index as u64)
+}
+
+/// A line is `[time][thread][CUDA][level] text`.
+fn parse(log: &[u8]) -> Vec<String> {
+    let texts = log.split(|byte| *byte == 0 || *byte == b'\n').map(String::from_utf8_lossy);
+    let mut lines: Vec<String> = texts
+        .filter(|line| line.starts_with('[') && line.contains("][CUDA]["))
+        .map(String::from)
+        .collect();
+    let time = |line: &String| line.split(']').next().map(str::to_owned);
+    let oldest = lines
+        .windows(2)
+        .position(|pair| time(&pair[1]) < time(&pair[0]))
+        .map_or(0, |last| last + 1);
+    lines.rotate_left(oldest);
+    lines
+}
+
+fn reasons(lines: &[String], function: &str) -> Option<String> {
+    let messages: Vec<&str> =
+        lines.iter().filter_map(|line| Some(line.split_once("] ")?.1)).collect();
+    let (last, earlier) = messages.split_last()?;
+    let ends_a_call = |message: &&str| message.starts_with("Returning ");
+    let is_ours = |message: &&str| {
+        message.rsplit(' ').next().map(crate::api::family) == Some(crate::api::family(function))
+    };
+    let own =
+        if ends_a_call(last) { Some(earlier).filter(|_| is_ours(last))? } else { return None };
+    let mut reasons = own[own.iter().rposition(ends_a_call).map_or(0, |end| end + 1)..].to_vec();
+    reasons.dedup();
+    (!reasons.is_empty()).then(|| reasons.join("\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lines_of_the_latest_call_are_found_in_a_wrapped_ring() {
+        let ring = [
+            "[10:00:02.000][7][CUDA][E] Returning 209 (CUDA_ERROR_NO_BINARY_FOR_GPU) from cuModuleLoadData",
+            "[10:00:00.000][7][CUDA][E] Older news",
+            "[10:00:00.000][7][CUDA][E] Returning 1 (CUDA_ERROR_INVALID_VALUE) from cuMemFree_v2",
+            "[10:00:01.999][7][CUDA][E] No device code available for GPU ISA 90",
+        ];
+        let lines = parse(
+            ring.map(|line| format!("{:\0<LINE_BYTES$}", format!("{line}\n"))).concat().as_bytes(),
+        );
+        assert_eq!(
+            reasons(&lines, "cuModuleLoadData").as_deref(),
+            Some("No device code available for GPU ISA 90")
+        );
+        assert_eq!(reasons(&lines, "cuMemFree_v2"), None);
+    }
+}

@@ -1,0 +1,67 @@
+//! Reads the GPU-related variables of a process. No others are recorded.
+
+use super::libraries;
+use super::target::{Mapping, Target};
+use crate::image::Bytes;
+use std::collections::BTreeMap;
+
+const RECORDED: [&str; 13] = [
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DEVICE_ORDER",
+    "CUDA_MODULE_LOADING",
+    "CUDA_LAUNCH_BLOCKING",
+    "CUDA_CACHE_DISABLE",
+    "CUDA_CACHE_MAXSIZE",
+    "CUDA_CACHE_PATH",
+    "CUDA_DISABLE_PTX_JIT",
+    "CUDA_FORCE_PTX_JIT",
+    "NVIDIA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HSA_OVERRIDE_GFX_VERSION",
+];
+const MAX_VARIABLES: u64 = 4096;
+const MAX_VARIABLE_BYTES: u64 = 4096;
+
+pub fn read(target: Target) -> BTreeMap<String, String> {
+    let entries = current(target).unwrap_or_else(|| target.initial_environment());
+    // `getenv` takes the first of a name.
+    let variables = entries.iter().rev().filter_map(|entry| entry.split_once('='));
+    variables
+        .filter(|(name, _)| RECORDED.contains(name))
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect()
+}
+
+/// Follows the C library's `environ`, since programs often choose their GPU with `setenv`, which
+/// `/proc` does not show.
+fn current(target: Target) -> Option<Vec<String>> {
+    let executable = std::fs::read_link(target.path("exe")).ok()?;
+    let mappings = target.mappings().ok()?;
+    let starts = || mappings.iter().filter(|mapping| mapping.offset == 0);
+    // An executable that refers to the variable has its own copy, which the library then uses.
+    let own = starts().find(|mapping| executable == std::path::Path::new(&mapping.file.path));
+    let libc = starts().find(|mapping| {
+        ["/libc.so", "/libc-", "/ld-musl"].iter().any(|it| mapping.file.path.contains(it))
+    });
+    let address =
+        own.into_iter().chain(libc).find_map(|mapping| address_of_environ(target, mapping))?;
+
+    let memory = Bytes::new(&target, 0, u64::MAX);
+    let table = memory.read(memory.u64(address)?, 8 * MAX_VARIABLES);
+    let pointers = table
+        .as_chunks()
+        .0
+        .iter()
+        .map(|word| u64::from_ne_bytes(*word))
+        .take_while(|pointer| *pointer != 0);
+    let entries = pointers.filter_map(|pointer| target.string(pointer, MAX_VARIABLE_BYTES));
+    Some(entries.map(|entry| String::from_utf8_lossy(&entry).into_owned()).collect())
+}
+
+fn address_of_environ(target: Target, mapping: &Mapping) -> Option<u64> {
+    let file = target.open_mapped(mapping).ok()?;
+    let export =
+        libraries::exports(&file, |name| matches!(name, "environ" | "__environ")).ok()?.pop()?;
+    Some(libraries::load_bias(&file, mapping.addresses.start)?.wrapping_add(export.address))
+}

@@ -1,0 +1,268 @@
+//! What a rule is given, and what it gives back.
+
+use crate::api::codes::*;
+use crate::api::{Api, Meaning, Role};
+use crate::event::{
+    Call, Ending, Finding, Image, Interpreted, Library, Log, LogSource, Severity, Value,
+};
+use crate::image::{Description, Flaw, Version, compatibility};
+use crate::model::failures::Failure;
+use crate::model::links::Link;
+use crate::model::machine::Gpu;
+use crate::model::modules::Module;
+use crate::model::{Model, Process};
+use crate::text::{self, file_name};
+
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub model: &'a Model,
+    pub process: &'a Process,
+}
+
+impl<'a> Subject<'a> {
+    pub fn cases(self) -> impl Iterator<Item = Case<'a>> {
+        self.process.failures.iter().map(move |failure| Case {
+            subject: self,
+            failure,
+            call: failure.call.interpret(),
+        })
+    }
+
+    pub fn image(self, id: Option<u64>) -> Option<&'a Image> {
+        self.model.images.get(id?)
+    }
+
+    pub fn libcuda(self) -> Option<&'a Library> {
+        self.process.libraries.iter().rfind(|library| library.api == Api::Cuda)
+    }
+
+    pub fn driver(self) -> Option<Version> {
+        self.model.host.driver_release(
+            &self.process.view,
+            self.libcuda().and_then(|library| library.version.as_deref()),
+        )
+    }
+
+    /// "CUDA 13.0 (580.65.06), which compiles PTX up to 9.0".
+    pub fn driver_text(self) -> Option<String> {
+        let cuda = self.driver()?;
+        let version = self
+            .libcuda()
+            .and_then(|it| it.version.as_ref())
+            .map(|it| format!(" ({it})"))
+            .unwrap_or_default();
+        let ptx = compatibility::newest_ptx(cuda)
+            .map(|it| format!(", which compiles PTX up to {it}"))
+            .unwrap_or_default();
+        Some(format!("CUDA {cuda}{version}{ptx}"))
+    }
+
+    /// `NAME=value`, if it is set.
+    pub fn setting(self, name: &str) -> Option<String> {
+        self.process.view.variable(name).map(|value| format!("{name}={value}"))
+    }
+}
+
+pub struct Case<'a> {
+    pub subject: Subject<'a>,
+    pub failure: &'a Failure,
+    pub call: Interpreted<'a>,
+}
+
+impl<'a> Case<'a> {
+    pub fn has_code(&self, codes: &[i32]) -> bool {
+        self.call.code.is_some_and(|code| codes.contains(&code))
+    }
+
+    pub fn died(&self) -> bool {
+        self.call.ended == Some(Ending::Died)
+    }
+
+    pub fn image(&self) -> Option<&'a Image> {
+        self.subject.image(self.failure.setting.image)
+    }
+
+    pub fn description(&self) -> Option<&'a Description> {
+        self.image()?.description.as_ref()
+    }
+
+    /// The image, unless the call failed for a reason that no image could cause.
+    pub fn suspect(&self) -> Option<&'a Image> {
+        let takes_image =
+            self.call.meaning().is_load() || self.call.meaning() == Meaning::AddLinkInput;
+        let is_unrelated = self.has_code(&STICKY)
+            || self.has_code(&[
+                OUT_OF_MEMORY,
+                NOT_INITIALISED,
+                DEINITIALISED,
+                INVALID_DEVICE,
+                INVALID_CONTEXT,
+                INVALID_HANDLE,
+                CONTEXT_DESTROYED,
+            ])
+            || self.died() && !super::process::crashed(self.subject);
+        self.image().filter(|_| {
+            self.call.api == Api::Cuda
+                && (self.call.is_code_refused() || takes_image && !is_unrelated)
+        })
+    }
+
+    /// What is wrong with the suspect, if it is one of these.
+    pub fn flaw(&self, flaws: &[Flaw]) -> Option<&'a str> {
+        let problem = self.suspect()?.description.as_ref()?.problem.as_ref()?;
+        flaws.contains(&problem.flaw).then_some(&problem.detail)
+    }
+
+    pub fn module(&self) -> Option<&'a Module> {
+        self.subject.process.modules.all.get(self.failure.setting.module?)
+    }
+
+    pub fn link(&self) -> Option<&'a Link> {
+        self.subject.process.links.all.get(self.failure.setting.link?)
+    }
+
+    pub fn gpu(&self) -> Gpu {
+        self.subject
+            .model
+            .host
+            .gpu(&self.subject.process.view, self.failure.setting.location.device)
+    }
+
+    pub fn logs(&self) -> impl Iterator<Item = &'a Log> + use<'a> {
+        let afterwards =
+            self.failure.setting.image.and_then(|id| self.subject.model.images.log(id));
+        self.failure.setting.logs.iter().chain(afterwards)
+    }
+
+    pub fn compiler_log(&self) -> Option<&'a str> {
+        let is_compilers =
+            |log: &&Log| !matches!(log.source, LogSource::Driver | LogSource::JitInfo);
+        self.logs().find(is_compilers).map(|log| log.text.as_str())
+    }
+
+    /// What to call the image in a sentence.
+    pub fn image_name(&self) -> String {
+        let given = self
+            .call
+            .text(Role::Name)
+            .filter(|name| self.call.meaning() == Meaning::AddLinkInput && is_given(name));
+        given.map_or_else(|| image_name(self.image()), |name| file_name(&name).to_owned())
+    }
+}
+
+/// A null pointer reads as `0x0`.
+pub fn is_given(name: &str) -> bool {
+    !name.is_empty() && name != "0x0"
+}
+
+pub fn image_name(image: Option<&Image>) -> String {
+    match image.map(|image| (image.kind, &image.origin)) {
+        Some((_, Some(origin))) if origin.offset == 0 => file_name(&origin.path).to_owned(),
+        Some((Some(kind), Some(origin))) => format!("the {kind} in {}", file_name(&origin.path)),
+        Some((Some(kind), None)) => format!("the {kind} in memory"),
+        _ => "the image".into(),
+    }
+}
+
+impl std::fmt::Display for Gpu {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match (&self.architecture, &self.name) {
+            (Some(architecture), Some(name)) => write!(f, "{architecture} ({name})"),
+            (Some(architecture), None) => write!(f, "{architecture}"),
+            (None, Some(name)) => write!(f, "{name}, of a target that is not known"),
+            (None, None) => {
+                f.write_str("not known: the program did not ask, and NVML did not tell")
+            }
+        }
+    }
+}
+
+/// A call with only the arguments that tell it from others.
+pub fn brief(call: &Call) -> String {
+    let seen = call.interpret();
+    let named = [Role::Path, Role::Name]
+        .into_iter()
+        .find_map(|role| seen.text(role))
+        .filter(|name| is_given(name));
+    let arguments = match (&call.launch, named) {
+        (Some(launch), _) => text::shortened(&launch.to_string(), 200),
+        (None, Some(name)) => Value::text(&text::shortened(&name, 200)).to_string(),
+        _ if seen.has(Role::Image) || seen.has(Role::Link) => String::new(),
+        _ => {
+            let known = call.args.0.iter().filter(|(_, value)| {
+                !matches!(value, Value::Unknown | Value::Fields(_) | Value::List(_))
+            });
+            known.map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(", ")
+        }
+    };
+    let joint = if call.dur_ns.is_some() { " =" } else { ":" };
+    format!("{}({arguments}){joint} {}", call.name, call.outcome())
+}
+
+/// A finding in the making. It starts as an error.
+pub struct Draft {
+    pub rule: &'static str,
+    pub severity: Severity,
+    pub message: String,
+    pub count: u64,
+    evidence: Vec<String>,
+    pub fix: Option<String>,
+}
+
+impl Draft {
+    pub fn new(rule: &'static str, message: impl Into<String>) -> Self {
+        Self {
+            rule,
+            severity: Severity::Error,
+            message: message.into(),
+            count: 1,
+            evidence: Vec::new(),
+            fix: None,
+        }
+    }
+
+    pub fn severity(self, severity: Severity) -> Self {
+        Self { severity, ..self }
+    }
+
+    pub fn count(self, count: u64) -> Self {
+        Self { count, ..self }
+    }
+
+    pub fn with(mut self, label: &str, text: impl std::fmt::Display) -> Self {
+        self.evidence.push(format!("{label}: {text}"));
+        self
+    }
+
+    pub fn with_any(
+        self,
+        label: &str,
+        texts: impl IntoIterator<Item = impl std::fmt::Display>,
+    ) -> Self {
+        texts.into_iter().fold(self, |draft, text| draft.with(label, text))
+    }
+
+    /// Says where the image is, if it is in a file.
+    pub fn with_origin(self, image: Option<&Image>) -> Self {
+        let origin = image.and_then(|image| image.origin.as_ref());
+        self.with_any(
+            "the file is",
+            origin.map(|it| {
+                if it.offset == 0 {
+                    it.path.clone()
+                } else {
+                    format!("{}, at byte {}", it.path, it.offset)
+                }
+            }),
+        )
+    }
+
+    pub fn fix(self, fix: impl Into<String>) -> Self {
+        Self { fix: Some(fix.into()), ..self }
+    }
+
+    pub fn finish(self, pid: u32) -> Finding {
+        let Self { rule, severity, message, count, evidence, fix } = self;
+        Finding { rule: rule.into(), severity, pid, count, message, fix, evidence, stack: None }
+    }
+}

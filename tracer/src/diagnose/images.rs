@@ -1,0 +1,387 @@
+//! Rules about what a load was given.
+
+use super::case::{Case, Draft};
+use crate::api::Role;
+use crate::api::codes::*;
+use crate::image::compatibility::{self, Verdict};
+use crate::image::{Architecture, Code, CodeKind, Compression, Description, Flaw, Kind, Version};
+use crate::text::{self, file_name, listed};
+use indexmap::IndexSet;
+
+pub fn file_not_found(case: &Case) -> Option<Draft> {
+    let path = case.call.text(Role::Path).filter(|_| case.has_code(&[FILE_NOT_FOUND]))?;
+    let is_this_file = |other: &Case| {
+        other.has_code(&[FILE_NOT_FOUND])
+            && other.call.text(Role::Path).is_some_and(|it| file_name(&it) == file_name(&path))
+    };
+    let attempt = |other: Case| {
+        let image = other.image()?;
+        let reason = image
+            .open_error
+            .as_deref()
+            .map(|error| format!(" ({})", error.split(" (os error").next().unwrap_or(error)));
+        Some(format!("{}{}", image.origin.as_ref()?.path, reason.unwrap_or_default()))
+    };
+    let attempts: IndexSet<String> =
+        case.subject.cases().filter(is_this_file).filter_map(attempt).collect();
+    let fix = match path.as_str() {
+        _ if file_name(&path) == "libcudadevrt.a" => {
+            "give the path of libcudadevrt.a, which is in the CUDA toolkit's lib64 folder"
+        }
+        _ if !path.starts_with('/') => {
+            "correct the path; a relative one starts from the program's current folder"
+        }
+        _ => "correct the path, or put the file there",
+    };
+    let draft =
+        Draft::new("file-not-found", format!("the driver cannot open {}", file_name(&path)));
+    Some(
+        draft
+            .with_any("tried", attempts.iter().take(8))
+            .with_any("and so", super::links::aftermath(case))
+            .fix(fix),
+    )
+}
+
+pub fn not_an_image(case: &Case) -> Option<Draft> {
+    let image = case.suspect()?;
+    let has_code = case.description().is_some_and(|description| !description.code.is_empty());
+    let look = match image.kind? {
+        Kind::Unknown => case.flaw(&[Flaw::NotAnImage])?.to_owned(),
+        Kind::Object | Kind::Archive if case.link().is_some() => return None,
+        Kind::Object | Kind::Archive if has_code => {
+            format!("it is a {}, with GPU code inside", image.kind?)
+        }
+        Kind::Object | Kind::Archive => format!("it is a {}", image.kind?),
+        Kind::Bundle | Kind::CodeObject => {
+            format!("it is an {}, which is for AMD's GPUs", image.kind?)
+        }
+        Kind::Lto => "it is bitcode for link-time optimisation".into(),
+        Kind::Ptx | Kind::Cubin | Kind::Fatbin => return None,
+    };
+    let fixes = [
+        ("source code", "compile it first, with NVRTC or `nvcc -ptx`, and load the result"),
+        ("file name", "pass a path to cuModuleLoad; this function takes the file's contents"),
+        ("empty", "check that the step which makes or reads the image succeeded"),
+        ("byte order mark", "save the PTX without a byte order mark"),
+        ("UTF-16", "save the PTX as ASCII"),
+        (".version", "begin the PTX with its .version directive; only comments may come before it"),
+        ("Git LFS", "fetch the real file with `git lfs pull`"),
+        ("bitcode", "link it with nvJitLink, and load the cubin that this makes"),
+        ("LLVM IR", "compile it to PTX first"),
+        (
+            "GPU code inside",
+            "load the GPU code itself: build it with `nvcc -fatbin`, or add the file to a link",
+        ),
+    ];
+    let fix = fixes
+        .iter()
+        .find(|(words, _)| look.contains(words))
+        .map_or("pass PTX text, a cubin or a fatbin", |(_, fix)| fix);
+    let name = if image.origin.as_ref().is_some_and(|origin| origin.offset == 0) {
+        case.image_name()
+    } else {
+        "the image".into()
+    };
+    Some(
+        Draft::new("not-an-image", format!("{name} is not PTX, a cubin or a fatbin: {look}"))
+            .with_origin(Some(image))
+            .fix(fix),
+    )
+}
+
+pub fn truncated(case: &Case) -> Option<Draft> {
+    let is_ptx = case.suspect()?.kind == Some(Kind::Ptx);
+    let (detail, how, fix) = if let Some(detail) = case.flaw(&[Flaw::Unterminated]) {
+        (
+            detail,
+            "has no NUL at its end",
+            "end the text with a NUL; a mapped or read file has none of its own",
+        )
+    } else {
+        let how = if case.flaw(&[Flaw::Truncated]).is_some() {
+            "is cut short"
+        } else {
+            "is cut short or overwritten"
+        };
+        // A broken entry matters only if the driver got as far as reading one.
+        let flaws: &[Flaw] = if is_ptx || case.has_code(&[NO_BINARY, INVALID_PTX, UNSUPPORTED_PTX])
+        {
+            &[Flaw::Truncated]
+        } else {
+            &[Flaw::Truncated, Flaw::Damaged]
+        };
+        let fix = "make it again. If it is a cached file, delete it, and have its writer rename a finished file into place";
+        (case.flaw(flaws)?, how, fix)
+    };
+    let draft = Draft::new("image-truncated", format!("{} {how}", case.image_name()))
+        .with("the image", detail)
+        .with_origin(case.image());
+    Some(
+        draft
+            .with_any("the process was", case.died().then(|| super::process::fate(case.subject)))
+            .fix(fix),
+    )
+}
+
+pub fn jit_unavailable(case: &Case) -> Option<Draft> {
+    let is_disabled = case.has_code(&[JIT_DISABLED]);
+    let (why, fix) = match case.has_code(&[NO_JIT_COMPILER]) {
+        true => (
+            "libnvidia-ptxjitcompiler.so was not found",
+            "install the whole driver; in a container, mount libnvidia-ptxjitcompiler.so.1 beside libcuda",
+        ),
+        false => is_disabled.then_some((
+            "JIT compilation is disabled",
+            "unset CUDA_DISABLE_PTX_JIT, or build machine code for this GPU",
+        ))?,
+    };
+    let draft = Draft::new(
+        "jit-unavailable",
+        format!("{} needs to be compiled, but {why}", case.image_name()),
+    );
+    let draft = draft
+        .with_any("the image has", case.description().map(contents))
+        .with("the GPU is", case.gpu());
+    Some(
+        draft
+            .with_any("the environment has", case.subject.setting("CUDA_DISABLE_PTX_JIT"))
+            .fix(fix),
+    )
+}
+
+/// Judges the image against the GPU and the driver; where those are unknown, trusts the code.
+pub fn incompatible(case: &Case) -> Option<Draft> {
+    let log_has = |words| case.compiler_log().is_some_and(|log| log.contains(words));
+    let code = case
+        .suspect()
+        .and_then(|image| image.description.as_ref())
+        .map_or(&[][..], |description| &description.code);
+    let is_judgeable = !code.is_empty()
+        && code.iter().all(|code| code.architecture.is_some() || code.kind == CodeKind::Other);
+    let (gpu, driver) = (case.gpu().architecture, case.subject.driver());
+    let (verdict, decisive) = match gpu.filter(|_| is_judgeable) {
+        Some(gpu) => compatibility::judge(code, gpu, driver),
+        None => code
+            .iter()
+            .map(|code| (compatibility::judge_fitting(code, driver), Some(code)))
+            .min_by_key(|it| it.0)
+            .unwrap_or((Verdict::Native, None)),
+    };
+    let newest_ptx = || {
+        code.iter().filter(|code| code.kind == CodeKind::Ptx).max_by_key(|code| code.ptx_version)
+    };
+    match verdict {
+        Verdict::NoCode => Some(no_code(case)),
+        Verdict::PtxTooNew => Some(ptx_too_new(case, decisive)),
+        Verdict::ImageTooNew => Some(image_too_new(case, decisive?)),
+        _ if case.has_code(&[UNSUPPORTED_PTX]) || log_has("Unsupported .version") => {
+            Some(ptx_too_new(case, newest_ptx()))
+        }
+        _ if log_has("higher than default SM version") => Some(no_code(case)),
+        Verdict::Native if case.has_code(&[NO_BINARY]) && is_ptx_forced(case) => {
+            Some(no_code(case))
+        }
+        _ if case.has_code(&[NO_BINARY])
+            && !(is_judgeable && gpu.is_some())
+            && case.call.api == crate::api::Api::Cuda =>
+        {
+            Some(no_code(case))
+        }
+        _ => None,
+    }
+}
+
+fn is_ptx_forced(case: &Case) -> bool {
+    case.subject.process.view.variable("CUDA_FORCE_PTX_JIT") == Some("1")
+}
+
+/// "sm_70, sm_80 (machine code) and no PTX".
+fn contents(description: &Description) -> String {
+    let part = |kind, label: &str| {
+        let targets: IndexSet<String> = description
+            .code
+            .iter()
+            .filter(|code| code.kind == kind)
+            .filter_map(Code::target)
+            .collect();
+        (!targets.is_empty()).then(|| format!("{} ({label})", listed(targets, 24)))
+    };
+    let machine_code = part(CodeKind::Cubin, "machine code").unwrap_or("no machine code".into());
+    let bitcode = part(CodeKind::Lto, "bitcode, which only nvJitLink takes")
+        .map(|it| format!(", {it}"))
+        .unwrap_or_default();
+    format!("{machine_code}{bitcode} and {}", part(CodeKind::Ptx, "PTX").unwrap_or("no PTX".into()))
+}
+
+fn rebuild_for(gpu: Option<Architecture>) -> String {
+    match gpu.map(|gpu| (gpu.number, gpu.major(), gpu.number % 10)) {
+        Some((number, major, minor)) => {
+            format!(
+                "rebuild with -gencode arch=compute_{number},code=sm_{number} (for PyTorch extensions, TORCH_CUDA_ARCH_LIST={major}.{minor})"
+            )
+        }
+        None => "rebuild with -arch=native on this machine".into(),
+    }
+}
+
+fn no_code(case: &Case) -> Draft {
+    let (image, gpu) = (case.image(), case.gpu());
+    let name = match image.map(|image| &image.origin) {
+        Some(Some(origin)) => file_name(&origin.path).to_owned(),
+        _ => case.image_name(),
+    };
+    let forced = case.subject.setting("CUDA_FORCE_PTX_JIT").filter(|_| is_ptx_forced(case));
+    let fix = match gpu.architecture {
+        _ if forced.is_some() => {
+            "unset CUDA_FORCE_PTX_JIT, which makes the driver ignore machine code".into()
+        }
+        Some(own) if image.is_some_and(|image| image.kind == Some(Kind::Ptx)) => {
+            format!("generate the PTX for this GPU or an older one: -arch=compute_{}", own.number)
+        }
+        own => rebuild_for(own),
+    };
+    let holds = case.description().map_or(
+        "not known: it was loaded before the attach, or could not be read".into(),
+        contents,
+    );
+    let draft = Draft::new("no-code-for-gpu", format!("{name} has no code that this GPU can run"));
+    draft
+        .with("the image has", holds)
+        .with("the GPU is", gpu)
+        .with_any("the environment has", forced)
+        .with_origin(image)
+        .fix(fix)
+}
+
+fn newer_driver(release: Option<Version>) -> String {
+    match release.map(|release| (release, compatibility::first_branch(release))) {
+        Some((release, Some(branch))) => {
+            format!("upgrade the driver to {branch} or newer (CUDA {release})")
+        }
+        Some((release, None)) => format!("upgrade to a driver for CUDA {release}"),
+        None => "upgrade the driver".into(),
+    }
+}
+
+fn ptx_too_new(case: &Case, code: Option<&Code>) -> Draft {
+    let version = code.and_then(|code| code.ptx_version);
+    let release = version.and_then(compatibility::release_of_ptx);
+    let found = version.map(|version| {
+        format!(
+            "PTX {version}{}",
+            release.map(|it| format!(", from CUDA {it}")).unwrap_or_default()
+        )
+    });
+    let older = case
+        .subject
+        .driver()
+        .map_or("an older toolkit".into(), |driver| format!("CUDA {driver} or older"));
+    let native = case.gpu().architecture.map_or("this GPU".into(), |gpu| gpu.to_string());
+    Draft::new(
+        "ptx-too-new",
+        format!(
+            "{} has {} that is newer than this driver",
+            case.image_name(),
+            version.map_or("PTX".into(), |it| format!("PTX {it}"))
+        ),
+    )
+    .with_any("the image has", found)
+    .with_any("the driver is", case.subject.driver_text())
+    .with_origin(case.image())
+    .fix(format!(
+        "{}, or build with {older}, or include machine code for {native}",
+        newer_driver(release)
+    ))
+}
+
+fn image_too_new(case: &Case, code: &Code) -> Draft {
+    let is_toolkit = code
+        .toolkit
+        .zip(case.subject.driver())
+        .is_some_and(|(toolkit, driver)| code.kind == CodeKind::Cubin && toolkit.0 > driver.0);
+    let (what, otherwise) = match (code.toolkit, code.compression) {
+        (Some(toolkit), _) if is_toolkit => (
+            format!("was built by CUDA {toolkit}"),
+            "rebuild with a toolkit of the driver's major version",
+        ),
+        (_, Some(Compression::Zstd)) => {
+            ("is compressed with zstd".into(), "rebuild with --compress-mode=speed or none")
+        }
+        _ => ("is in a newer format".into(), "rebuild with an older toolkit"),
+    };
+    Draft::new(
+        "image-too-new",
+        format!("{} {what}, which this driver cannot read", case.image_name()),
+    )
+    .with_any("the image has", case.description().map(contents))
+    .with_any("the driver is", case.subject.driver_text())
+    .with_origin(case.image())
+    .fix(format!("{}, or {otherwise}", newer_driver(compatibility::needed_release(code))))
+}
+
+pub fn unresolved_in_ptx(case: &Case) -> Option<Draft> {
+    let log =
+        case.compiler_log().filter(|_| case.has_code(&[INVALID_PTX]) && case.link().is_none());
+    let undefined: IndexSet<&str> = match log {
+        Some(log) => super::links::quoted_after(log, "Unresolved extern function").collect(),
+        None if case.has_code(&[INVALID_PTX])
+            && case.link().is_none()
+            && case.description()?.problem.is_none() =>
+        {
+            let ptx = case.description()?.code.iter().filter(|code| code.kind == CodeKind::Ptx);
+            ptx.filter_map(|code| code.symbols.as_ref())
+                .flat_map(|symbols| &symbols.undefined)
+                .map(String::as_str)
+                .collect()
+        }
+        None => return None,
+    };
+    let fix = super::links::fix_for(undefined.first()?).unwrap_or("link it with the code that defines that: cuLinkCreate, cuLinkAddData for each part, cuLinkComplete");
+    let names = listed(undefined.iter().map(|symbol| super::links::symbol_text(symbol)), 5);
+    let draft = Draft::new(
+        "unresolved-symbol",
+        format!(
+            "{} uses {names} without defining it, and was loaded without a link",
+            case.image_name()
+        ),
+    );
+    Some(draft.with_origin(case.image()).fix(fix))
+}
+
+pub fn compile_error(case: &Case) -> Option<Draft> {
+    case.has_code(&[INVALID_PTX]).then_some(())?;
+    let complaint = case
+        .compiler_log()
+        .and_then(|log| log.lines().find(|line| line.contains("error") || line.contains("fatal")));
+    let line = complaint
+        .and_then(|complaint| complaint.split_once(", line ")?.1.split(';').next())
+        .map(|number| format!(" at line {number}"));
+    let reason = complaint
+        .and_then(|complaint| complaint.split_once(" : "))
+        .map(|(_, reason)| format!(": {}", text::shortened(reason.trim(), 200)));
+    let message = format!(
+        "{} does not compile{}{}",
+        case.image_name(),
+        line.unwrap_or_default(),
+        reason.unwrap_or_default()
+    );
+    let fix = match complaint {
+        Some(_) => {
+            "correct the PTX. If that line is past its end, the text lacks its final NUL. `gputrace extract` gives the text as the driver saw it"
+        }
+        None => {
+            "write the PTX out with `gputrace extract` and run ptxas on it, or pass CU_JIT_ERROR_LOG_BUFFER to get the message"
+        }
+    };
+    let problem = case
+        .description()
+        .and_then(|description| description.problem.as_ref())
+        .map(|problem| &problem.detail);
+    Some(
+        Draft::new("ptx-compile-error", message)
+            .with_any("the image", problem)
+            .with_origin(case.image())
+            .fix(fix),
+    )
+}

@@ -1,0 +1,229 @@
+//! Rules about the driver and the process as a whole.
+
+use super::case::{Case, Draft, Subject};
+use crate::api::codes::*;
+use crate::api::{Api, Meaning};
+use crate::event::Severity;
+use crate::output::line::ending;
+use crate::text::{counted, file_name};
+
+const STUB_FIX: &str = "take the stubs folder off LD_LIBRARY_PATH and out of the program's rpath; it is only for linking";
+
+pub fn at_shutdown(case: &Case) -> Option<Draft> {
+    let draft = || {
+        Draft::new(
+            "call-failed",
+            "calls were made after the driver had shut down, as the CUDA runtime's are at every exit; that is harmless",
+        )
+    };
+    case.has_code(&[DEINITIALISED]).then(|| draft().severity(Severity::Note))
+}
+
+fn stub(subject: Subject) -> Draft {
+    let draft = Draft::new(
+        "stub-driver",
+        "the process loaded the toolkit's stub libcuda, which can do nothing, instead of the driver",
+    );
+    draft.with_any("the library is", subject.libcuda().map(|library| &library.path)).fix(STUB_FIX)
+}
+
+pub fn stub_driver(case: &Case) -> Option<Draft> {
+    let is_stub =
+        case.subject.libcuda().is_some_and(|library| library.stub) && case.call.api == Api::Cuda;
+    (case.has_code(&[STUB_LIBRARY]) || is_stub && !case.died()).then(|| stub(case.subject))
+}
+
+/// The CUDA runtime gives up on the stub at a query that is not traced.
+pub fn unused_stub(subject: Subject) -> Vec<Draft> {
+    let is_unnoticed = subject.libcuda().is_some_and(|library| library.stub)
+        && !subject.cases().any(|case| stub_driver(&case).is_some());
+    Vec::from_iter(is_unnoticed.then(|| stub(subject)))
+}
+
+pub fn no_driver(subject: Subject) -> Vec<Draft> {
+    let missing = subject
+        .process
+        .missing_library
+        .as_ref()
+        .filter(|missing| missing.api == Api::Cuda && subject.libcuda().is_none());
+    let Some(missing) = missing else { return Vec::new() };
+    let in_container =
+        subject.process.about.as_ref().is_some_and(|about| about.container.is_some());
+    let fix = match in_container {
+        true => {
+            "start the container with the host's driver: `docker run --gpus all`, or the NVIDIA runtime class"
+        }
+        false => {
+            "install the NVIDIA driver, or put the folder of its libcuda.so.1 on the library path"
+        }
+    };
+    let has_other_gpu = !subject.process.libraries.is_empty();
+    let draft = Draft::new(
+        "no-driver",
+        format!(
+            "the process asked for {}, and the loader could not load it",
+            file_name(&missing.name)
+        ),
+    );
+    let draft =
+        draft.with("note", "the CUDA runtime reports this as error 35, a driver that is too old");
+    vec![draft.severity(if has_other_gpu { Severity::Note } else { Severity::Error }).fix(fix)]
+}
+
+pub fn driver_mismatch(case: &Case) -> Option<Draft> {
+    let library = case.subject.libcuda();
+    let module = case.subject.model.host.driver.as_ref().and_then(|driver| driver.version.as_ref());
+    let (message, fix) = match case.call.code.filter(|_| case.call.api == Api::Cuda)? {
+        INSUFFICIENT_DRIVER | CALL_REQUIRES_NEWER_DRIVER => (
+            "the driver is older than this program needs",
+            "upgrade the driver, or build with an older toolkit",
+        ),
+        COMPAT_NOT_SUPPORTED => (
+            "this GPU does not support the forward-compatibility libcuda that the process loaded",
+            "take the compat folder off the library path, so that the host's libcuda is used",
+        ),
+        SYSTEM_DRIVER_MISMATCH if library.is_some_and(|it| it.path.contains("compat")) => (
+            "a compatibility libcuda shadows the host's, and does not match the kernel module",
+            "take the compat folder off the library path, so that the host's libcuda is used",
+        ),
+        SYSTEM_DRIVER_MISMATCH => (
+            "libcuda does not match the NVIDIA kernel module",
+            "use the host's own libcuda; after a driver upgrade, reboot or reload the module",
+        ),
+        _ => return None,
+    };
+    let draft = Draft::new("driver-mismatch", message)
+        .with_any("the library is", library.map(|library| &library.path));
+    Some(
+        draft
+            .with_any("the kernel module is", module)
+            .with_any("the library has", case.subject.driver_text())
+            .fix(fix),
+    )
+}
+
+pub fn fork_after_init(case: &Case) -> Option<Draft> {
+    let parent = case
+        .subject
+        .process
+        .forked_from_driver_user
+        .filter(|_| case.has_code(&[NOT_INITIALISED]))?;
+    let draft = Draft::new(
+        "fork-after-init",
+        format!(
+            "this process was forked after process {parent} had started the driver, so it cannot use the GPU"
+        ),
+    );
+    Some(draft.fix("start workers with spawn or exec (in Python, multiprocessing's 'spawn'), or fork before the first GPU call"))
+}
+
+pub fn no_device(case: &Case) -> Option<Draft> {
+    let Subject { model, process } = case.subject;
+    // HIP calls a missing device an invalid one.
+    let has_none = case.has_code(&[NO_DEVICE])
+        || case.call.api == Api::Hip
+            && case.has_code(&[INVALID_DEVICE])
+            && case
+                .subject
+                .cases()
+                .any(|it| it.has_code(&[NO_DEVICE]) || it.call.meaning() == Meaning::Initialise);
+    has_none.then_some(())?;
+    let variable =
+        if case.call.api == Api::Cuda { "CUDA_VISIBLE_DEVICES" } else { "HIP_VISIBLE_DEVICES" };
+    let hidden = case.subject.setting(variable);
+    let driver = model.host.driver.as_ref().filter(|_| case.call.api == Api::Cuda);
+    let has_module = driver.map(|driver| driver.version.is_some());
+    let host = has_module.map(|has_module| match model.host.devices.len() {
+        0 if has_module => "the kernel module, and no GPU that NVML can see".into(),
+        0 => "no NVIDIA kernel module that gputrace can see".into(),
+        count => counted(count as u64, "GPU"),
+    });
+    let fix = match has_module {
+        _ if hidden.is_some() => format!("unset {variable}, or have it name a GPU that exists"),
+        _ if process.about.as_ref().is_some_and(|about| about.container.is_some()) => "give the container the GPU's device files".into(),
+        Some(false) => "run on a machine with an NVIDIA GPU, and load its kernel module; libcuda alone is not enough".into(),
+        _ => "check that the machine has a GPU, and that the process may open its device files".into(),
+    };
+    let library = process
+        .libraries
+        .iter()
+        .rfind(|library| library.api == case.call.api)
+        .map(|library| &library.path);
+    let draft = Draft::new("no-device", "the driver finds no GPU")
+        .with_any("the environment has", hidden)
+        .with_any("the host has", host);
+    Some(draft.with_any("the library is", library).fix(fix))
+}
+
+/// Whether the process died of a fault of its own, rather than being ended.
+pub fn crashed(subject: Subject) -> bool {
+    let faults = [
+        libc::SIGSEGV,
+        libc::SIGBUS,
+        libc::SIGILL,
+        libc::SIGFPE,
+        libc::SIGABRT,
+        libc::SIGTRAP,
+        libc::SIGSYS,
+    ];
+    subject
+        .process
+        .about
+        .as_ref()
+        .and_then(|about| about.signal)
+        .is_some_and(|signal| faults.contains(&signal))
+}
+
+pub fn fate(subject: Subject) -> String {
+    let about = subject.process.about.as_ref().filter(|_| subject.process.has_exited());
+    about.map_or("still running".into(), |about| ending(about.exit_status, about.signal))
+}
+
+pub fn died_in_call(case: &Case) -> Option<Draft> {
+    let status = case
+        .died()
+        .then(|| case.subject.process.about.as_ref().and_then(|about| about.exit_status))?;
+    let message = format!(
+        "thread {} ended inside {}; the process: {}",
+        case.call.tid,
+        case.call.name,
+        fate(case.subject)
+    );
+    let draft = Draft::new("died-in-call", message)
+        .with_any("the image is", case.image().map(|_| case.image_name()));
+    Some(match status {
+        _ if crashed(case.subject) => draft.fix(
+            "check the pointers that this call was given; another thread may also have crashed",
+        ),
+        // Every thread that is in a call ends there when its process is told to.
+        Some(1..) => draft.severity(Severity::Warning),
+        _ => draft.severity(Severity::Note),
+    })
+}
+
+pub fn call_failed(case: &Case) -> Option<Draft> {
+    let view = &case.subject.process.view;
+    let draft = Draft::new(
+        "call-failed",
+        format!("{} failed with {}", case.call.name, case.call.outcome()),
+    );
+    let draft = draft.with_any("the image is", case.call.image.map(|_| case.image_name()));
+    Some(match case.call.code? {
+        NOT_INITIALISED if case.call.meaning() != Meaning::Initialise => {
+            draft.fix("call cuInit first")
+        }
+        INVALID_DEVICE => {
+            let draft = draft.with_any(
+                "the process has",
+                view.device_count.map(|count| counted(count, "device")),
+            );
+            draft
+                .with_any("the environment has", case.subject.setting("CUDA_VISIBLE_DEVICES"))
+                .fix("a process numbers the devices that it may see from 0")
+        }
+        _ => draft.fix(format!(
+            "see what the documentation of {} gives as causes of this result",
+            crate::api::family(&case.call.name)
+        )),
+    })
+}

@@ -1,0 +1,147 @@
+//! Whether the program made a failure good, by a retry or a fallback that succeeded.
+
+use super::case::{Case, brief, image_name};
+use super::lookups::{self, Whereabouts};
+use crate::api::codes::*;
+use crate::api::{Meaning, Role};
+use crate::image::Flaw;
+use crate::model::modules::{Module, State};
+use crate::text::{file_name, is_same_name};
+
+/// How, if it did.
+pub fn made_good(case: &Case) -> Option<String> {
+    let meaning = case.call.meaning();
+    if case.died() {
+        return None;
+    }
+    if let Some(retry) = &case.failure.retry {
+        return Some(brief(retry));
+    }
+    match meaning {
+        _ if case.has_code(&[NOT_INITIALISED]) => started_later(case),
+        Meaning::AddLinkInput => added_later(case).or_else(|| loaded_later(case)),
+        Meaning::CompleteLink => loaded_later(case),
+        Meaning::LookUpKernel | Meaning::LookUpSymbol => found_later(case),
+        _ if meaning.is_load() => loaded_later(case).or_else(|| cache_was_bypassed(case)),
+        _ => went_on_with_less(case),
+    }
+}
+
+pub fn stem(path: &str) -> &str {
+    file_name(path).split('.').next().unwrap_or_default()
+}
+
+fn started_later(case: &Case) -> Option<String> {
+    let process = case.subject.process;
+    (process.view.has_started_driver && process.forked_from_driver_user.is_none())
+        .then(|| "starting the driver afterwards".into())
+}
+
+fn added_later(case: &Case) -> Option<String> {
+    let link = case.link()?;
+    let input = link
+        .inputs
+        .iter()
+        .find(|input| input.image == case.call.image && input.code == case.call.code)?;
+    let was_replaced = !super::links::is_lacking(link, input) && link.code != case.call.code;
+    if was_replaced && (input.name.is_some() || link.code == Some(0)) {
+        return Some(format!(
+            "adding {} again, successfully",
+            input.name.as_deref().map_or("an input", file_name)
+        ));
+    }
+    (case.has_code(&[FILE_NOT_FOUND]) && link.code == Some(0))
+        .then(|| "completing the link without it".into())
+}
+
+fn later_modules<'a>(case: &Case<'a>) -> impl Iterator<Item = (u64, &'a Module)> + use<'a> {
+    let ts_ns = case.call.ts_ns;
+    case.subject
+        .process
+        .modules
+        .all
+        .iter()
+        .filter(move |(_, module)| module.ts_ns > ts_ns && module.state != State::Failed)
+}
+
+/// A later module has the kernels that the failed image or link had, or comes from a file of its name.
+fn loaded_later(case: &Case) -> Option<String> {
+    let inputs = case
+        .link()
+        .into_iter()
+        .flat_map(|link| &link.inputs)
+        .filter_map(|input| case.subject.image(input.image));
+    let images = case.image().into_iter().chain(inputs);
+    let kernels: Vec<&str> =
+        images.filter_map(|image| image.description.as_ref()).flat_map(|it| it.kernels()).collect();
+    let path = case.call.text(Role::Path).filter(|_| case.link().is_none());
+    let (id, module) = later_modules(case).find(|(_, module)| {
+        let image = case.subject.image(module.image);
+        let own = image
+            .and_then(|image| image.description.as_ref())
+            .map(|it| it.kernels())
+            .unwrap_or_default();
+        let is_same_file = image
+            .and_then(|it| it.origin.as_ref())
+            .zip(path.as_ref())
+            .is_some_and(|(it, path)| stem(&it.path) == stem(path));
+        // A link that went on without this input is no replacement for it.
+        let is_own_link = module.link.is_some() && module.link == case.failure.setting.link;
+        !is_own_link
+            && (is_same_file
+                || kernels
+                    .iter()
+                    .any(|kernel| own.contains(kernel) || module.kernels.contains_key(*kernel)))
+    })?;
+    Some(format!("loading {} as module {id}", image_name(case.subject.image(module.image))))
+}
+
+/// What a missing or cut file held is not known, but a load that comes straight after is its stand-in.
+fn cache_was_bypassed(case: &Case) -> Option<String> {
+    let is_unknown = case.has_code(&[FILE_NOT_FOUND])
+        || case.flaw(&[Flaw::Truncated]).is_some() && case.description()?.kernels().is_empty();
+    let next = case
+        .failure
+        .next_success
+        .as_ref()
+        .filter(|_| is_unknown && case.failure.consequences.is_empty())?;
+    Some(format!("loading {} instead", image_name(case.subject.image(next.image))))
+}
+
+fn found_later(case: &Case) -> Option<String> {
+    let name = case.call.text(Role::Name)?;
+    let next = case.failure.next_success.as_ref().filter(|_| case.failure.consequences.is_empty());
+    if let Some(next) = next {
+        let (seen, is_elsewhere) = (
+            next.interpret(),
+            matches!(lookups::whereabouts(case), Some(Whereabouts::Unloaded(_))),
+        );
+        let is_same_kernel = seen.text(Role::Name).is_some_and(|found| is_same_name(&found, &name));
+        // An optional kernel: the next thing that the program did was to settle for another.
+        let is_substitute =
+            seen.handle(Role::Module) == case.call.handle(Role::Module) && !is_elsewhere;
+        if is_same_kernel || is_substitute {
+            return Some(brief(next));
+        }
+    }
+    let (id, _) = later_modules(case).find(|(_, module)| module.kernels.contains_key(&name))?;
+    Some(format!("finding it in module {id}"))
+}
+
+/// An allocator that backs off, or a tuner that tries a kernel in another shape.
+fn went_on_with_less(case: &Case) -> Option<String> {
+    let next = case.failure.next_success.as_ref()?;
+    let is_stand_in = match (&case.call.launch, &next.launch) {
+        (Some(failed), Some(done)) => {
+            failed.kernel.is_some()
+                && failed.kernel == done.kernel
+                && failed.grid.is_some_and(|grid| !grid.contains(&0))
+                && !case.has_code(&STICKY)
+        }
+        _ => {
+            case.has_code(&[OUT_OF_MEMORY])
+                && next.interpret().bytes()? >= case.failure.latest_bytes? / 2
+        }
+    };
+    is_stand_in.then(|| brief(next))
+}

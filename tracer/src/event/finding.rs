@@ -1,0 +1,29 @@
+//! A conclusion: the cause with the real values, then what to do.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Finding {
+    pub rule: String,
+    pub severity: Severity,
+    pub pid: u32,
+    /// How many times the cause occurred.
+    pub count: u64,
+    pub message: String,
+    pub fix: Option<String>,
+    /// Each is a label, a colon and a text.
+    pub evidence: Vec<String>,
+    /// Always null: call sites are not recorded.
+    pub stack: Option<super::Value>,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Error,
+    Warning,
+    Note,
+}

@@ -1,0 +1,57 @@
+//! Events about libraries, the driver and the GPUs.
+
+use crate::api::Api;
+use crate::image::Version;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Library {
+    pub ts_ns: u64,
+    pub pid: u32,
+    pub api: Api,
+    pub path: String,
+    /// From the file's name.
+    pub version: Option<String>,
+    /// It could be called before its probes were in place, so calls may be missing.
+    pub late: bool,
+    /// It is the toolkit's stub, which is only for linking against.
+    pub stub: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NoLibrary {
+    pub ts_ns: u64,
+    pub pid: u32,
+    pub api: Api,
+    /// What the loader was asked for.
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Environment {
+    pub ts_ns: u64,
+    pub pid: u32,
+    /// Those of a fixed list that are set.
+    pub variables: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Driver {
+    pub ts_ns: u64,
+    /// Of the kernel module, such as 580.65.06; null if none was found.
+    pub version: Option<String>,
+    /// The newest CUDA release that it supports.
+    pub cuda: Option<Version>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Device {
+    pub ts_ns: u64,
+    /// NVML's, which is in the order of the PCI bus. A process may number its devices differently.
+    pub index: u32,
+    pub uuid: Option<String>,
+    pub name: Option<String>,
+    pub target: Option<String>,
+}

@@ -1,0 +1,38 @@
+//! Runs a helper process, so that whatever it loads can neither hang nor crash gputrace.
+
+use std::io::{self, Read, Seek};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+const MAX_OUTPUT_BYTES: u64 = 1 << 20;
+
+/// gputrace itself, with a hidden subcommand.
+pub fn own(subcommand: &str) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("gputrace").arg(subcommand);
+    command
+}
+
+/// Whether it succeeded, and what it wrote to stdout and stderr. It is killed after `limit`.
+pub fn run(command: &mut Command, limit: Duration) -> io::Result<(bool, String)> {
+    let mut output = tempfile::tempfile()?;
+    let mut child =
+        command.stdout(output.try_clone()?).stderr(output.try_clone()?).process_group(0).spawn()?;
+    let started = Instant::now();
+    let status = loop {
+        if let Some(status) = child.try_wait()? {
+            break status;
+        }
+        if started.elapsed() > limit {
+            // Not waited for: a process that is stuck in the driver may never end.
+            child.kill()?;
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    };
+    let mut bytes = Vec::new();
+    output.rewind()?;
+    output.take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes)?;
+    Ok((status.success(), String::from_utf8_lossy(&bytes).into_owned()))
+}

@@ -1,0 +1,58 @@
+//! Findings as text.
+
+use crate::event::{Finding, Severity};
+use crate::text::{Safe, listed};
+use std::fmt::{self, Formatter};
+
+const SHOWN: usize = 20;
+const LINES_OF_EVIDENCE: usize = 10;
+
+/// The same finding in several processes, as in the ranks of one job, is shown once.
+pub fn write_all(f: &mut Formatter, findings: &[Finding], name_processes: bool) -> fmt::Result {
+    let mut distinct: indexmap::IndexMap<_, Vec<&Finding>> = indexmap::IndexMap::new();
+    for finding in findings {
+        distinct
+            .entry((finding.severity, &finding.rule, &finding.message))
+            .or_default()
+            .push(finding);
+    }
+    for alike in distinct.values().take(SHOWN) {
+        let processes = name_processes
+            .then(|| format!("in process: {}", listed(alike.iter().map(|finding| finding.pid), 8)));
+        write_one(f, alike[0], processes.as_ref())?;
+    }
+    if distinct.len() > SHOWN {
+        writeln!(
+            f,
+            "\nand {} more findings; `gputrace report --json` has them all",
+            distinct.len() - SHOWN
+        )?;
+    }
+    Ok(())
+}
+
+fn write_one(f: &mut Formatter, finding: &Finding, processes: Option<&String>) -> fmt::Result {
+    let severity = match finding.severity {
+        Severity::Error => "error",
+        Severity::Warning => "warning",
+        Severity::Note => "note",
+    };
+    writeln!(f, "\n{severity}[{}]: {}", Safe(&finding.rule), Safe(&finding.message))?;
+    let evidence: Vec<_> = finding
+        .evidence
+        .iter()
+        .chain(processes)
+        .map(|it| it.split_once(": ").unwrap_or(("", it)))
+        .collect();
+    let width = evidence.iter().map(|(label, _)| label.chars().count()).max().unwrap_or(0);
+    for (label, text) in evidence {
+        let omitted = text.lines().count().saturating_sub(LINES_OF_EVIDENCE);
+        let more = (omitted > 0).then(|| format!("and {omitted} more lines"));
+        let labels = std::iter::once(label).chain(std::iter::repeat(""));
+        for (label, line) in labels.zip(text.lines().take(LINES_OF_EVIDENCE).chain(more.as_deref()))
+        {
+            writeln!(f, "  {:width$}  {}", Safe(label).to_string(), Safe(line))?;
+        }
+    }
+    finding.fix.iter().try_for_each(|fix| writeln!(f, "  fix: {}", Safe(fix)))
+}

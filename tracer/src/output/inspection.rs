@@ -1,0 +1,233 @@
+//! What `gputrace inspect` found.
+
+use super::table::Table;
+use crate::image::compatibility::Verdict;
+use crate::image::{Architecture, Code, Kind, Problem, Version};
+use crate::text::{self, Safe, bytes, counted, listed};
+use serde::Serialize;
+use std::fmt::{self, Display, Formatter};
+
+/// x86-64 code reaches its data through signed 32-bit offsets, and fatbins lie in between.
+pub const LINK_LIMIT_BYTES: u64 = 1 << 31;
+const IMAGES_SHOWN: usize = 40;
+/// Kernels are listed only for this many images or fewer.
+const DETAILED_IMAGES: usize = 8;
+const KERNELS_SHOWN: usize = 40;
+
+#[derive(Serialize)]
+pub struct Inspection {
+    pub gpu: Option<Architecture>,
+    pub driver: Option<Version>,
+    pub images: Vec<InspectedImage>,
+    /// What would be linked into one binary, largest first. Dropping a target saves its bytes.
+    pub targets: Vec<TargetSize>,
+    pub total_bytes: u64,
+    pub link_limit_bytes: u64,
+    /// Negative beyond the limit. The host's code and data count against it too.
+    pub headroom_bytes: i64,
+    /// Files that could not be read through.
+    pub problems: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct InspectedImage {
+    pub path: String,
+    pub member: Option<String>,
+    pub section: Option<String>,
+    pub offset: u64,
+    pub kind: Kind,
+    pub bytes: u64,
+    pub targets: Vec<String>,
+    pub kernels: Vec<String>,
+    /// With `--gpu`; null there if the image is too damaged to tell.
+    pub verdict: Option<Verdict>,
+    pub problem: Option<Problem>,
+    pub code: Vec<Code>,
+}
+
+#[derive(Serialize)]
+pub struct TargetSize {
+    pub target: String,
+    pub bytes: u64,
+    pub images: u64,
+}
+
+impl Inspection {
+    /// The images that `--gpu` asked about and that cannot run.
+    pub fn unrunnable(&self) -> impl Iterator<Item = &InspectedImage> {
+        self.images
+            .iter()
+            .filter(|image| self.gpu.is_some() && !image.verdict.is_some_and(Verdict::runs))
+    }
+}
+
+impl InspectedImage {
+    fn name(&self) -> String {
+        let member = self.member.as_ref().map(|member| format!("({member})")).unwrap_or_default();
+        let offset = self.section.as_ref().map(|_| format!("@{}", self.offset)).unwrap_or_default();
+        format!("{}{member}{offset}", self.path)
+    }
+
+    fn verdict_text(&self) -> &'static str {
+        match self.verdict {
+            Some(Verdict::Native) => "natively",
+            Some(Verdict::Jit) => "only after JIT",
+            Some(Verdict::PtxTooNew) => "not at all: its PTX is too new for the driver",
+            Some(Verdict::ImageTooNew) => {
+                "not at all: its toolkit or compression is too new for the driver"
+            }
+            Some(Verdict::NoCode) => "not at all: no code for this GPU",
+            None => "not at all: it is no sound CUDA image",
+        }
+    }
+}
+
+impl Display for Inspection {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        self.problems.iter().try_for_each(|problem| writeln!(f, "problem: {}", Safe(problem)))?;
+        if self.images.is_empty() {
+            return writeln!(f, "no GPU code found");
+        }
+        if self.images.len() <= DETAILED_IMAGES {
+            self.images.iter().try_for_each(|image| write_details(f, image, self.gpu.is_some()))?;
+        } else {
+            self.write_overview(f)?;
+        }
+        self.write_sizes(f)?;
+        let Some(gpu) = self.gpu else { return Ok(()) };
+        let count =
+            |verdict| self.images.iter().filter(|image| image.verdict == Some(verdict)).count();
+        let driver = self.driver.map_or(" (with a new enough driver)".into(), |driver| {
+            format!(" under a CUDA {driver} driver")
+        });
+        let (native, jit, never) =
+            (count(Verdict::Native), count(Verdict::Jit), self.unrunnable().count());
+        let verdict = if never > 0 {
+            "cannot run"
+        } else if jit > 0 {
+            "runs only after JIT"
+        } else {
+            "runs natively"
+        };
+        writeln!(
+            f,
+            "\non {gpu}{driver}: {verdict} (images: {native} native, {jit} after JIT, {never} not at all)"
+        )
+    }
+}
+
+impl Inspection {
+    fn write_overview(&self, f: &mut Formatter) -> fmt::Result {
+        let mut images: Vec<&InspectedImage> = self.images.iter().collect();
+        let is_fine = |image: &InspectedImage| {
+            image.problem.is_none() && image.verdict.is_none_or(Verdict::runs)
+        };
+        images.sort_by_key(|image| (is_fine(image), std::cmp::Reverse(image.bytes)));
+        let table = Table::top(
+            ["kind", ">size", ">kernels", "image", "targets", "runs", "problem"],
+            &images,
+            IMAGES_SHOWN,
+            |image| {
+                let runs = if self.gpu.is_some() { image.verdict_text() } else { "" };
+                let problem = image
+                    .problem
+                    .as_ref()
+                    .map(|problem| problem.detail.clone())
+                    .unwrap_or_default();
+                let (kind, kernels) = (image.kind.to_string(), image.kernels.len().to_string());
+                [
+                    kind,
+                    bytes(image.bytes),
+                    kernels,
+                    image.name(),
+                    text::shortened(&image.targets.join(" "), 70),
+                    runs.into(),
+                    problem,
+                ]
+            },
+        );
+        writeln!(f, "{}; --json has every kernel\n\n{table}", counted(images.len() as u64, "image"))
+    }
+
+    fn write_sizes(&self, f: &mut Formatter) -> fmt::Result {
+        if self.targets.is_empty() {
+            return Ok(());
+        }
+        let table = Table::top(
+            ["target", ">images", ">dropping it saves", ">share"],
+            &self.targets,
+            usize::MAX,
+            |target| {
+                let share = 100.0 * target.bytes as f64 / self.total_bytes.max(1) as f64;
+                [
+                    target.target.clone(),
+                    target.images.to_string(),
+                    bytes(target.bytes),
+                    format!("{share:.0}%"),
+                ]
+            },
+        );
+        let (distance, side) = (
+            bytes(self.headroom_bytes.unsigned_abs()),
+            if self.headroom_bytes < 0 { "OVER" } else { "under" },
+        );
+        writeln!(
+            f,
+            "{table}\n{} of GPU code: {distance} {side} the 2 GiB at which linking fails with relocation overflows",
+            bytes(self.total_bytes)
+        )
+    }
+}
+
+fn write_details(f: &mut Formatter, image: &InspectedImage, with_verdict: bool) -> fmt::Result {
+    writeln!(f, "{}: {}, {}", Safe(&image.name()), image.kind, bytes(image.bytes))?;
+    image
+        .problem
+        .iter()
+        .try_for_each(|problem| writeln!(f, "  problem: {}", Safe(&problem.detail)))?;
+    if with_verdict {
+        writeln!(f, "  runs {}", image.verdict_text())?;
+    }
+    for code in &image.code {
+        let facts = [
+            Some(bytes(code.bytes)),
+            code.ptx_version.map(|version| format!("PTX {version}")),
+            code.toolkit.map(|toolkit| format!("CUDA {toolkit}")),
+            code.compression.map(|compression| format!("{compression:?}").to_lowercase()),
+        ];
+        writeln!(
+            f,
+            "  {}: {}",
+            code.target().unwrap_or("unknown target".into()),
+            listed(facts.into_iter().flatten(), 4)
+        )?;
+        let Some(symbols) = &code.symbols else { continue };
+        if !symbols.undefined.is_empty() {
+            writeln!(f, "    needs {}", Safe(&listed(&symbols.undefined, 8)))?;
+        }
+        let table = Table::top(
+            [">registers", ">shared", ">stack", ">max threads", "kernel"],
+            &symbols.kernels,
+            KERNELS_SHOWN,
+            |kernel| {
+                let number = |number: Option<u64>| {
+                    number.map(|number| number.to_string()).unwrap_or_default()
+                };
+                let [registers, stack, threads] =
+                    [kernel.registers, kernel.stack_bytes, kernel.max_threads]
+                        .map(|it| number(it.map(u64::from)));
+                [
+                    registers,
+                    number(kernel.shared_bytes),
+                    stack,
+                    threads,
+                    text::shortened(&text::demangled(&kernel.symbol), 100),
+                ]
+            },
+        );
+        if !symbols.kernels.is_empty() {
+            table.to_string().lines().try_for_each(|line| writeln!(f, "  {line}"))?;
+        }
+    }
+    writeln!(f)
+}
