@@ -13,6 +13,7 @@ use tracer_common::*;
 
 /// The last eighth of the ring is kept for loads, allocations and failures.
 const BULK_LIMIT: u64 = CALL_RING_BYTES as u64 / 8 * 7;
+const NOT_READY: u32 = 600;
 const REGISTER_BYTES: u16 = (1 + ARGUMENTS as u16) * 8;
 
 #[uprobe(sleepable)]
@@ -80,6 +81,9 @@ fn leave(registers: &Registers, plan_id: u32) -> Option<()> {
     }
     let plan = PLANS.get(plan_id)?;
     thread.stack_pointer = 0;
+    if plan.flags & Plan::ONLY_FAILURES != 0 && matches!(registers.result() as u32, 0 | NOT_READY) {
+        return None;
+    }
     thread.head.ended_ns = now_ns();
     thread.head.ending = CallHead::RETURNED;
     thread.head.result = registers.result();

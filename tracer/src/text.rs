@@ -62,6 +62,18 @@ pub fn demangled_name(symbol: &str) -> String {
     demangle(symbol, DemangleOptions::new().no_params().no_return_type())
 }
 
+/// A name for tables: without namespaces, return type and parameters. Template arguments stay,
+/// since they are what tells most kernels apart.
+pub fn short_name(symbol: &str) -> String {
+    let name = demangled_name(symbol).replace("(anonymous namespace)::", "").replace(" >", ">");
+    let mut short = String::new();
+    for piece in name.split_inclusive("::") {
+        let is_word = |c: char| c.is_alphanumeric() || c == '_';
+        short += piece.strip_suffix("::").map_or(piece, |qualifier| if qualifier.ends_with(is_word) { qualifier.trim_end_matches(is_word) } else { piece });
+    }
+    ["(unsigned long)", "(unsigned int)", "(int)"].iter().fold(short, |short, cast| short.replace(&format!("<{cast}"), "<").replace(&format!(" {cast}"), " "))
+}
+
 /// Whether `symbol` is C++'s spelling of `name`, or the other way round, or both spell one name.
 pub fn is_same_name(symbol: &str, name: &str) -> bool {
     let bare = |symbol: &str| {
@@ -126,6 +138,7 @@ mod tests {
     fn only_cpp_symbols_are_demangled() {
         assert_eq!(demangled("_Z4axpyPfi"), "axpy(float*, int)");
         assert_eq!(demangled_name("_Z4fillIfEvPT_"), "fill<float>");
+        assert_eq!(short_name("_ZN2at6native4fillINS0_3AddELm2EEEvv"), "fill<Add, 2>");
         assert_eq!(demangled("f"), "f");
         assert_eq!(demangled("_Z99"), "_Z99");
     }

@@ -22,8 +22,10 @@ pub const FILE_NOT_FOUND: i32 = 301;
 pub const INVALID_HANDLE: i32 = 400;
 pub const NOT_FOUND: i32 = 500;
 pub const NOT_READY: i32 = 600;
+pub const OUT_OF_RESOURCES: i32 = 701;
 pub const PEER_ACCESS_ALREADY_ENABLED: i32 = 704;
 pub const CONTEXT_DESTROYED: i32 = 709;
+pub const COOPERATIVE_LAUNCH_TOO_LARGE: i32 = 720;
 pub const NOT_SUPPORTED: i32 = 801;
 pub const SYSTEM_DRIVER_MISMATCH: i32 = 803;
 pub const COMPAT_NOT_SUPPORTED: i32 = 804;
@@ -32,3 +34,8 @@ pub const CAPTURE_INVALIDATED: i32 = 901;
 /// Faults on the device, after which every call in the context returns the same code: ECC and
 /// NVLink errors, a bad address, a timeout, an assertion, and the kinds of trap.
 pub const STICKY: [i32; 12] = [214, 220, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721];
+
+/// The codes with which a stream capture refuses a call, or says that it is broken.
+pub fn is_capture_error(code: i32) -> bool {
+    (900..=908).contains(&code)
+}

@@ -7,6 +7,8 @@ pub enum Meaning {
     Inquire,
     /// Returns the code of an earlier call.
     RecallError,
+    /// Asks whether work is done. Only its failures matter, since it can break a capture.
+    Poll,
 
     Initialise,
     GetDriverVersion,
@@ -45,10 +47,27 @@ pub enum Meaning {
     /// The block is what [`Meaning::SetLaunchShape`] last gave the function.
     LaunchWithSetShape,
     SetLaunchShape,
+    SetKernelAttribute,
+    SyncContext,
+    SyncStream,
+    SyncEvent,
+    /// Of a handle that the model does not otherwise follow.
+    Destroy,
+
+    CopyToDevice,
+    CopyToHost,
+    CopyOnDevice,
+    /// Its direction is in its arguments, or follows from its addresses.
+    Copy,
+    CopyBatch,
+    Memset,
 
     AllocateDevice,
     AllocateHost,
     AllocateManaged,
+    AllocateArray,
+    /// Of another process's memory, whose size the call does not tell.
+    Import,
     Free,
     CreatePhysical,
     RetainPhysical,
@@ -82,20 +101,28 @@ impl Meaning {
         matches!(self, Self::LoadModule | Self::LoadLibrary)
     }
 
+    pub fn is_copy(self) -> bool {
+        use Meaning::*;
+        matches!(self, CopyToDevice | CopyToHost | CopyOnDevice | Copy | CopyBatch | Memset)
+    }
+
+    pub fn is_sync(self) -> bool {
+        matches!(self, Self::SyncContext | Self::SyncStream | Self::SyncEvent)
+    }
+
     pub fn is_allocation(self) -> bool {
         matches!(
             self,
             Self::AllocateDevice
                 | Self::AllocateHost
-                | Self::AllocateManaged
-                | Self::CreatePhysical
+                | Self::AllocateManaged | Self::AllocateArray | Self::CreatePhysical
         )
     }
 
     pub fn is_memory(self) -> bool {
         use Meaning::*;
         self.is_allocation()
-            || matches!(self, Free | RetainPhysical | ReleasePhysical | MapPhysical | Unmap)
+            || matches!(self, Import | Free | RetainPhysical | ReleasePhysical | MapPhysical | Unmap)
     }
 
     /// Whether a launch's name, shape or capture depends on earlier calls of this kind.
@@ -130,7 +157,7 @@ pub enum Role {
     OptionValues,
     Path,
     Physical,
-    /// The graph that is copied.
+    /// What is copied from: an address or a graph.
     Source,
     Stream,
     Value,

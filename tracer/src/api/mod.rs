@@ -68,7 +68,7 @@ pub struct Function {
     pub returns: Returns,
     pub parameters: &'static [(&'static str, Type)],
     pub meaning: Meaning,
-    /// Dotted paths into the arguments, or `return`. A role may have several.
+    /// Dotted paths into the arguments, `return`, or the number 2 or 4. A role may have several.
     pub roles: &'static [(Role, &'static str)],
 }
 
@@ -148,7 +148,7 @@ mod tests {
     #[test]
     fn every_role_names_a_real_argument() {
         for function in all_functions() {
-            for (_, path) in function.roles.iter().filter(|(_, path)| *path != "return") {
+            for (_, path) in function.roles.iter().filter(|(_, path)| !matches!(*path, "return" | "2" | "4")) {
                 let (parameter, rest) = path.split_once('.').unwrap_or((path, ""));
                 let found = function
                     .parameters

@@ -8,6 +8,7 @@ use super::kernel::Output;
 use super::launches::Kernels;
 use super::mailbox::Mailbox;
 use super::now_ns;
+use super::sampler::Sampler;
 use super::plan::{LOST_UNSHOWN, Probed, Registry};
 use crate::api::{Api, Class};
 use crate::event::{
@@ -46,6 +47,7 @@ struct Stream {
     exited: Vec<u32>,
     images: Images,
     has_asked_nvml: bool,
+    sampler: Sampler,
     calls: u64,
 }
 
@@ -63,7 +65,7 @@ impl Collector {
             kernels: HashMap::default(),
             exited: Vec::new(),
             images: Images::new(policy, Investigator::start()),
-            has_asked_nvml: false,
+            has_asked_nvml: false, sampler: Sampler::default(),
             calls: 0,
         };
         let reported_open = HashSet::default();
@@ -107,6 +109,7 @@ impl Collector {
         }
         self.stream.deliver_mail(started_ns, emit);
         self.stream.images.investigator.deliver(emit);
+        self.stream.sampler.sample(self.stream.mailbox.relative(now_ns()), emit);
         records
     }
 
@@ -183,7 +186,7 @@ impl Stream {
         }
         let registry = self.registry.clone();
         let Some(probed) = registry.get(head.plan) else { return };
-        let may_hold = probed.plan.flags & !Plan::BULK != 0;
+        let may_hold = probed.plan.flags & !(Plan::BULK | Plan::ONLY_FAILURES) != 0;
         let evidence = if may_hold {
             self.mailbox.take_evidence(head.tid, head.serial)
         } else {
@@ -194,6 +197,9 @@ impl Stream {
             return;
         }
         call.ended = call.ended.or(ending);
+        if probed.plan.flags & Plan::ONLY_FAILURES != 0 && !call.failed() {
+            return;
+        }
         let (ts_ns, pid) = (call.ts_ns, call.pid);
         if let Some(variables) = evidence.environment {
             emit(Event::Environment(Environment { ts_ns, pid, variables }));
@@ -252,6 +258,7 @@ impl Stream {
                 self.images.forget(process.pid);
             }
         }
+        self.sampler.observe(&event);
         if let Event::Library(library) = &event
             && library.api == Api::Cuda
             && !std::mem::replace(&mut self.has_asked_nvml, true)

@@ -5,7 +5,7 @@ use super::plan::Probed;
 use super::target::Target;
 use crate::api::codes::INVALID_HANDLE;
 use crate::api::{Meaning, Role};
-use crate::event::{Address, Call, Interpreted, Launch};
+use crate::event::{Address, Call, Interpreted, Launch, Value};
 use foldhash::HashMap;
 use smol_str::SmolStr;
 use tracer_common::Place;
@@ -81,6 +81,7 @@ impl Kernels {
             kernel: self.symbol(call, probed, record),
             grid: given(Role::Grid),
             block: given(Role::Block),
+            cluster: cluster(call),
             shared_bytes: call.bytes(),
             stream: call.number(Role::Stream).map(Address),
         };
@@ -165,6 +166,15 @@ impl Kernels {
         }
         self.last_read.insert(handle, symbol.clone());
     }
+}
+
+fn cluster(call: Interpreted) -> Option<[u32; 3]> {
+    call.values(Role::Options).flat_map(Value::as_list).find_map(|attribute| {
+        let Value::Fields(fields) = attribute else { return None };
+        (fields.get("id")?.as_text()? == "CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION").then_some(())?;
+        let axis = |path| u32::try_from(fields.get(path)?.as_u64()?).ok();
+        Some([axis("value.x")?, axis("value.y")?, axis("value.z")?])
+    })
 }
 
 /// The text, if PTX would accept it as an identifier.

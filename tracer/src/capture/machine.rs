@@ -23,9 +23,13 @@ pub fn describe(ts_ns: u64) -> Vec<Event> {
         .collect()
 }
 
+pub fn nvml() -> Option<Nvml> {
+    Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init().ok()
+}
+
 /// What that helper does.
 pub fn ask_nvml(ts_ns: u64) -> Vec<Event> {
-    let Ok(nvml) = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init() else {
+    let Some(nvml) = nvml() else {
         return vec![Event::Driver(Driver { ts_ns, version: kernel_module_version(), cuda: None })];
     };
     let cuda =

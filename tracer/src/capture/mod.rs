@@ -22,6 +22,7 @@ mod placement;
 mod plan;
 mod probes;
 mod rights;
+mod sampler;
 mod self_test;
 mod survey;
 mod target;
@@ -32,6 +33,7 @@ pub use follower::traceable;
 pub use kernel::{check_privileges, release as kernel_release};
 pub use machine::ask_nvml;
 pub use rights::Rights;
+pub use sampler::watch_nvml;
 pub use self_test::self_test;
 pub use survey::{Survey, survey};
 

@@ -252,7 +252,7 @@ fn text_at(pointer: Place) -> Read {
 
 fn flags(api: Api, function: Option<&Function>, class: Class, shown: bool) -> u16 {
     let meaning = function.map_or(Meaning::Nothing, |function| function.meaning);
-    let may_log = function.is_some_and(|function| function.has(Role::Options))
+    let may_log = function.is_some_and(|function| function.has(Role::OptionValues))
         || meaning == Meaning::CompleteLink;
     let takes_image = meaning.is_load() || meaning == Meaning::AddLinkInput;
     let is_common =

@@ -133,6 +133,8 @@ pub enum Action {
     #[command(hide = true)]
     AskNvml { ts_ns: u64 },
     #[command(hide = true)]
+    WatchNvml,
+    #[command(hide = true)]
     CompilePtx {
         library: String,
         #[arg(long)]

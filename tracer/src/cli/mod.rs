@@ -58,6 +58,7 @@ fn run(arguments: Arguments) -> Result<u8> {
         Some(Action::AskNvml { ts_ns }) => {
             crate::capture::ask_nvml(ts_ns).iter().try_for_each(print_json)?
         }
+        Some(Action::WatchNvml) => crate::capture::watch_nvml()?,
         Some(Action::CompilePtx { library, link }) => {
             recompile::compile_with_driver(&library, link)?
         }

@@ -281,9 +281,9 @@ fn ptx_too_new(case: &Case, code: Option<&Code>) -> Draft {
     Draft::new(
         "ptx-too-new",
         format!(
-            "{} has {} that is newer than this driver",
+            "{} needs {}, which is newer than this driver",
             case.image_name(),
-            version.map_or("PTX".into(), |it| format!("PTX {it}"))
+            version.map_or("a PTX version".into(), |it| format!("PTX {it}"))
         ),
     )
     .with_any("the image has", found)

@@ -2,7 +2,11 @@
 //! specific rule wins. One cause gives one finding.
 
 mod case;
+mod handles;
 mod images;
+mod limits;
+mod memory;
+mod streams;
 mod links;
 mod lookups;
 mod process;
@@ -23,6 +27,7 @@ const RULES: &[fn(&Case) -> Option<Draft>] = &[
     process::driver_mismatch,
     process::fork_after_init,
     process::no_device,
+    streams::sticky_error,
     images::file_not_found,
     links::wrong_input_type,
     images::not_an_image,
@@ -34,6 +39,13 @@ const RULES: &[fn(&Case) -> Option<Draft>] = &[
     images::unresolved_in_ptx,
     images::compile_error,
     lookups::not_found,
+    handles::no_context,
+    handles::wrong_context,
+    handles::stale_handle,
+    limits::launch_limits,
+    memory::out_of_memory,
+    streams::capture_broken,
+    memory::bad_free,
     process::died_in_call,
     process::call_failed,
 ];
@@ -45,7 +57,7 @@ const PROCESS_RULES: &[fn(Subject) -> Vec<Draft>] = &[
     links::output_freed,
     waste::slow_jit,
     waste::repeated_load,
-    waste::module_leak,
+    waste::module_leak, memory::growth, memory::churn, streams::stalled_calls,
 ];
 
 pub fn findings(model: &Model) -> Vec<Finding> {

@@ -11,10 +11,11 @@ use crate::text::{file_name, is_same_name};
 /// How, if it did.
 pub fn made_good(case: &Case) -> Option<String> {
     let meaning = case.call.meaning();
-    if case.died() {
+    if case.died() || case.has_code(&STICKY) || super::streams::has_broken_capture(case) {
         return None;
     }
-    if let Some(retry) = &case.failure.retry {
+    // An address that is freed later has been given out again; that mends nothing.
+    if let Some(retry) = case.failure.retry.as_ref().filter(|_| meaning != Meaning::Free || !case.has_code(&[INVALID_VALUE])) {
         return Some(brief(retry));
     }
     match meaning {
@@ -55,7 +56,7 @@ fn added_later(case: &Case) -> Option<String> {
 }
 
 fn later_modules<'a>(case: &Case<'a>) -> impl Iterator<Item = (u64, &'a Module)> + use<'a> {
-    let ts_ns = case.call.ts_ns;
+    let ts_ns = case.failure.latest_ns;
     case.subject
         .process
         .modules

@@ -56,6 +56,9 @@ pub struct Launch {
     /// In blocks.
     pub grid: Option<[u32; 3]>,
     pub block: Option<[u32; 3]>,
+    /// In blocks, if the launch asks for clusters.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<[u32; 3]>,
     pub shared_bytes: Option<u64>,
     pub stream: Option<Address>,
 }
@@ -146,10 +149,11 @@ impl<'a> Interpreted<'a> {
     pub fn values(self, role: Role) -> impl Iterator<Item = &'a Value> {
         let paths = self.function.into_iter().flat_map(move |function| function.paths(role));
         paths.map(|path| {
-            let value = if path == "return" {
-                self.call.returned.as_ref()
-            } else {
-                self.call.args.get(path)
+            let value = match path {
+                "return" => self.call.returned.as_ref(),
+                "2" => Some(&Value::Unsigned(2)),
+                "4" => Some(&Value::Unsigned(4)),
+                _ => self.call.args.get(path),
             };
             value.unwrap_or(&Value::Unknown)
         })

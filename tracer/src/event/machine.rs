@@ -55,3 +55,25 @@ pub struct Device {
     pub name: Option<String>,
     pub target: Option<String>,
 }
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Sample {
+    pub ts_ns: u64,
+    pub pid: u32,
+    pub rss_bytes: Option<u64>,
+    /// By NVML; empty without it.
+    pub devices: Vec<DeviceSample>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct DeviceSample {
+    /// That of the `device` event.
+    pub index: u32,
+    /// Null if NVML does not list the process, as when it numbers processes in another namespace.
+    pub process_bytes: Option<u64>,
+    /// By all processes.
+    pub used_bytes: u64,
+    pub total_bytes: u64,
+    /// The largest other users: their process ids and bytes.
+    pub others: Vec<(u32, u64)>,
+}

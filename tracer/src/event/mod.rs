@@ -12,7 +12,7 @@ mod writer;
 pub use call::{Call, Ending, Interpreted, Launch};
 pub use finding::{Finding, Severity};
 pub use image::{Hit, Image, ImagePolicy, Log, LogSource, Origin, Search};
-pub use machine::{Device, Driver, Environment, Library, NoLibrary};
+pub use machine::{Device, DeviceSample, Driver, Environment, Library, NoLibrary, Sample};
 pub use reader::Reader;
 pub use value::{Address, Fields, Value};
 pub use writer::{Writer, write_json};
@@ -53,6 +53,8 @@ pub enum Event {
     Call(Call),
     /// A call that is still running after a second. The `call` with its `tid` and `ts_ns` closes it.
     Open(Call),
+    /// The memory of a process as the system sees it, about once a second.
+    Sample(Sample),
     /// Events that were dropped.
     Lost(Lost),
     /// Something that limits what this recording can show.

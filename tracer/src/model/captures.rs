@@ -14,7 +14,8 @@ pub struct Stream(pub u64, pub Option<u32>);
 
 impl Stream {
     pub fn of(call: Interpreted) -> Option<Self> {
-        match call.number(Role::Stream)? {
+        let given = call.launch.as_ref().and_then(|launch| launch.stream).map(|stream| stream.0);
+        match given.or_else(|| call.number(Role::Stream))? {
             0 if call.function?.is_per_thread() => Some(Self(PER_THREAD, Some(call.tid))),
             handle => Some(Self(handle, (handle == PER_THREAD).then_some(call.tid))),
         }
@@ -25,6 +26,8 @@ pub struct Capture {
     pub contents: Contents,
     /// It adds to a graph that the program supplied.
     pub extends_graph: bool,
+    /// The thread that began it.
+    pub tid: u32,
 }
 
 #[derive(Default)]
@@ -45,6 +48,11 @@ impl Captures {
         self.open.get_mut(self.streams.get(&Stream::of(call)?)?)
     }
 
+    /// The first stream and the thread of a capture that is open.
+    pub fn any_open(&self) -> Option<(Stream, u32)> {
+        self.open.iter().map(|(stream, capture)| (*stream, capture.tid)).min()
+    }
+
     /// Applies a call that succeeded.
     pub fn apply(&mut self, call: Interpreted) -> Option<()> {
         match call.meaning() {
@@ -52,7 +60,7 @@ impl Captures {
                 let stream = Stream::of(call)?;
                 self.open.insert(
                     stream,
-                    Capture { contents: Contents::default(), extends_graph: call.has(Role::Graph) },
+                    Capture { contents: Contents::default(), extends_graph: call.has(Role::Graph), tid: call.tid },
                 );
                 self.streams.insert(stream, stream);
             }

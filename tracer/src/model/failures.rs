@@ -1,6 +1,8 @@
 //! Failed calls, grouped by cause: each with its repeats, what followed from it, and what the
 //! program did about it.
 
+use super::captures::Stream;
+use super::situation::Situation;
 use super::{Images, Location};
 use crate::api::codes::*;
 use crate::api::{Meaning, Role};
@@ -25,13 +27,17 @@ pub struct Setting {
     pub link_of_module: Option<u64>,
     /// The link that it was a step of.
     pub link: Option<u64>,
+    /// The first stream and the thread of a capture that was open.
+    pub capture: Option<(Stream, u32)>,
 }
 
 pub struct Failure {
     /// The first of its kind.
     pub call: Call,
     pub setting: Setting,
+    pub situation: Situation,
     pub count: u64,
+    pub latest_ns: u64,
     /// What its latest occurrence asked for.
     pub latest_bytes: Option<u64>,
     /// The failures that followed from it, by function and result.
@@ -99,7 +105,7 @@ impl Failures {
         }
     }
 
-    pub(super) fn failed(&mut self, call: Interpreted, setting: Setting, images: &Images) {
+    pub(super) fn failed(&mut self, call: Interpreted, setting: Setting, images: &Images, look: impl FnOnce(&Setting) -> Situation) {
         let subject = if self.all.len() < MAX_DISTINCT {
             subject(call, &setting, images)
         } else {
@@ -109,7 +115,7 @@ impl Failures {
         let cause =
             self.recent.iter().rev().find(|index| follows_from(call, &setting, &self.all[**index]));
         if let Some(cause) =
-            cause.copied().filter(|cause| self.all.get_index_of(&key) != Some(*cause))
+            cause.copied().filter(|cause| self.all.get_index_of(&key) != Some(*cause) || call.code.is_some_and(|it| STICKY.contains(&it)))
         {
             *self.all[cause]
                 .consequences
@@ -122,6 +128,8 @@ impl Failures {
         let index = entry.index();
         let blank = || Failure {
             call: call.call.clone(),
+            situation: look(&setting),
+            latest_ns: 0,
             setting,
             count: 0,
             latest_bytes: None,
@@ -131,7 +139,7 @@ impl Failures {
         };
         let failure = entry.or_insert_with(blank);
         (failure.count, failure.retry, failure.next_success) = (failure.count + 1, None, None);
-        failure.latest_bytes = call.bytes();
+        (failure.latest_ns, failure.latest_bytes) = (call.ts_ns, call.bytes());
         for list in [
             &mut self.recent,
             self.by_thread.entry(call.tid).or_default(),
@@ -147,9 +155,10 @@ impl Failures {
 /// What makes two failures of one function with one code different failures.
 fn subject(call: Interpreted, setting: &Setting, images: &Images) -> String {
     let image = || images.get(setting.image?)?.identity();
-    let launch = || call.launch.as_ref().map(|launch| format!("{:?}", launch.kernel));
+    let launch = || call.launch.as_ref().map(|launch| format!("{:?} {:?} {:?}", launch.kernel, launch.block, launch.grid.map(|it| it.map(|n| n.min(1) + u32::from(n > 65535)))));
     match call.meaning() {
         _ if matches!(call.code, Some(NOT_INITIALISED | DEINITIALISED | INVALID_CONTEXT)) => None,
+        Meaning::Free => Some(format!("{:?}", call.number(Role::Address))),
         Meaning::CompleteLink => setting.link.map(|link| link.to_string()),
         Meaning::AddLinkInput => Some(format!("{:?} {:?}", setting.link, image())),
         Meaning::LookUpKernel | Meaning::LookUpSymbol if !call.is_code_refused() => {
@@ -180,12 +189,18 @@ fn follows_from(call: Interpreted, setting: &Setting, cause: &Failure) -> bool {
     let takes_code = !call.meaning().is_load()
         && (call.has(Role::Module) || call.has(Role::Function) || call.name.contains("Func"));
     let is_same_link = cause.setting.link.is_some() && cause.setting.link == setting.link;
+    let has_broken_capture = cause.consequences.keys().any(|(name, _)| name.contains("EndCapture"));
     match earlier.meaning() {
+        _ if has_broken_capture && is_refused && (is_null(Role::Graph) || is_null(Role::Executable)) => true,
+        // What is done in a broken capture fails too, each call in its own way.
+        _ if earlier.code.is_some_and(is_capture_error) && is_capture_error(code) && !has_broken_capture => true,
         _ if earlier.code == Some(code)
             && (STICKY.contains(&code) || code == DEINITIALISED || code == STUB_LIBRARY) =>
         {
             true
         }
+        _ if code == CAPTURE_INVALIDATED => cause.setting.capture.is_some(),
+        Meaning::Instantiate | Meaning::EndCapture if is_refused => is_null(Role::Executable) || is_null(Role::Graph),
         Meaning::Initialise => {
             earlier.code == Some(code)
                 || matches!(code, NOT_INITIALISED | INVALID_CONTEXT | INVALID_DEVICE)

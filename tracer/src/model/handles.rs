@@ -1,14 +1,14 @@
 //! Objects by a handle that the driver uses again once it is released.
 
-use foldhash::HashMap;
+use std::collections::BTreeMap;
 
 /// Calls arrive in order of completion, so one thread's acquisition of a handle can arrive before
 /// another's release of its former use. Each entry therefore knows when it was acquired.
-pub struct Handles<T>(HashMap<u64, (u64, T)>);
+pub struct Handles<T>(BTreeMap<u64, (u64, T)>);
 
 impl<T> Default for Handles<T> {
     fn default() -> Self {
-        Self(HashMap::default())
+        Self(BTreeMap::default())
     }
 }
 
@@ -26,9 +26,7 @@ impl<T> Handles<T> {
 
     /// Releases every object that is `doomed` and was acquired by `entered_ns`.
     pub fn release_all(&mut self, entered_ns: u64, doomed: impl Fn(&T) -> bool) -> Vec<T> {
-        let released = self
-            .0
-            .extract_if(|_, (acquired_ns, object)| *acquired_ns <= entered_ns && doomed(object));
+        let released = self.0.extract_if(.., |_, (acquired_ns, object)| *acquired_ns <= entered_ns && doomed(object));
         released.map(|(_, (_, object))| object).collect()
     }
 
@@ -46,6 +44,16 @@ impl<T> Handles<T> {
 
     pub fn get_mut(&mut self, handle: u64) -> Option<&mut T> {
         self.0.get_mut(&handle).map(|(_, object)| object)
+    }
+
+    /// The object with the highest handle up to `address`.
+    pub fn at_or_below(&self, address: u64) -> Option<(u64, &T)> {
+        self.0.range(..=address).next_back().map(|(handle, (_, object))| (*handle, object))
+    }
+
+    /// With the time of their acquisition.
+    pub fn values(&self) -> impl Iterator<Item = &(u64, T)> {
+        self.0.values()
     }
 
     pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {

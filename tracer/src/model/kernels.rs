@@ -1,7 +1,14 @@
 //! Launches per kernel.
 
+use super::captures::Stream;
+use super::histogram::Histogram;
+use super::Location;
+use crate::event::{Interpreted, Launch};
 use indexmap::IndexMap;
 use smol_str::SmolStr;
+
+/// Shapes and streams kept for each kernel; dynamic shapes would otherwise have no end.
+const MAX_VARIANTS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct KernelId(usize);
@@ -17,6 +24,53 @@ pub struct Kernel {
     pub total_ns: u64,
     /// Where the handle of its latest launch was looked up.
     pub module: Option<u64>,
+    pub durations: Histogram,
+    /// The first distinct ones, with their launches.
+    pub shapes: Vec<(Shape, u64)>,
+    /// The first distinct ones.
+    pub streams: Vec<StreamUse>,
+    /// When it was last queued on any other stream.
+    pub elsewhere_ns: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Shape {
+    pub grid: Option<[u32; 3]>,
+    pub block: Option<[u32; 3]>,
+    pub cluster: Option<[u32; 3]>,
+    pub shared_bytes: Option<u64>,
+}
+
+pub struct StreamUse {
+    pub stream: Option<Stream>,
+    pub location: Location,
+    /// Directly or in graphs.
+    pub runs: u64,
+    pub latest_ns: u64,
+}
+
+impl Kernel {
+    pub(super) fn launched(&mut self, call: Interpreted, location: Location) {
+        self.launches += 1;
+        self.total_ns = self.total_ns.saturating_add(call.dur_ns.unwrap_or(0));
+        self.durations.add(call.dur_ns.unwrap_or(0));
+        self.queued(call, location, 1);
+        let Some(&Launch { grid, block, cluster, shared_bytes, .. }) = call.launch.as_ref() else { return };
+        let shape = Shape { grid, block, cluster, shared_bytes };
+        match self.shapes.iter().position(|(own, _)| *own == shape) {
+            Some(index) => self.shapes[index].1 += 1,
+            None => self.shapes.extend((self.shapes.len() < MAX_VARIANTS).then_some((shape, 1))),
+        }
+    }
+
+    pub(super) fn queued(&mut self, call: Interpreted, location: Location, runs: u64) {
+        let (stream, latest_ns) = (Stream::of(call), call.end_ns());
+        match self.streams.iter().position(|own| own.stream == stream && own.location == location) {
+            Some(index) => self.streams[index] = StreamUse { runs: self.streams[index].runs.saturating_add(runs), latest_ns, stream, location },
+            None if self.streams.len() < MAX_VARIANTS => self.streams.push(StreamUse { stream, location, runs, latest_ns }),
+            None => self.elsewhere_ns = Some(latest_ns),
+        }
+    }
 }
 
 /// By symbol. `None` stands for all whose name is not known.

@@ -123,7 +123,7 @@ impl Host {
     }
 
     /// The host's GPUs that the ordinal can stand for.
-    fn candidates(&self, view: &View, ordinal: Option<u32>) -> Vec<&Device> {
+    pub fn candidates(&self, view: &View, ordinal: Option<u32>) -> Vec<&Device> {
         let plain = |uuid: &str| uuid.trim_start_matches("GPU-").replace('-', "").to_lowercase();
         let by_uuid = |start: &str| {
             self.devices.values().find(|it| {

@@ -4,19 +4,50 @@ use super::contexts::{Destroyed, Location};
 use super::gauge::Gauge;
 use super::handles::Handles;
 use crate::api::{Meaning, Role};
-use crate::event::Interpreted;
+use super::series::Series;
+use crate::event::{Interpreted, Value};
 use foldhash::HashMap;
 use std::collections::{BTreeMap, VecDeque};
 
 /// More than there can be frees in flight. Beyond it, their records must have been lost.
 const MAX_DISPLACED: usize = 1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+const SHORT_LIFE_NS: u64 = 1_000_000_000;
+/// Of an array's flags: its memory is mapped later.
+const SPARSE_OR_DEFERRED: u64 = 0x40 | 0x80;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, schemars::JsonSchema)]
+#[serde(rename_all = "lowercase")]
 pub enum Kind {
     Device,
     /// Pinned or registered.
     Host,
     Managed,
+}
+
+/// What an address points into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Region {
+    pub start: u64,
+    pub bytes: u64,
+    pub kind: Kind,
+}
+
+/// The live allocations of one size.
+pub struct SizeGroup {
+    pub kind: Kind,
+    pub bytes: u64,
+    pub count: u64,
+    pub oldest_ns: u64,
+}
+
+/// Frees that came soon after their allocation, of the kinds that are not pooled.
+#[derive(Default)]
+pub struct Churn {
+    pub count: u64,
+    /// In those frees, and in all the allocations of those kinds.
+    pub total_ns: u64,
+    pub latest_bytes: u64,
 }
 
 #[derive(Default)]
@@ -35,11 +66,14 @@ struct Allocation {
     location: Location,
     /// Memory from a pool, and physical memory, outlive the context that made them.
     dies_with_context: bool,
+    /// Its handle is no address.
+    is_array: bool,
 }
 
 /// It is freed when its handle has been released and it is mapped nowhere.
 struct Physical {
     allocation: Allocation,
+    created_ns: u64,
     retains: u64,
     mappings: u64,
 }
@@ -49,7 +83,18 @@ pub struct Memory {
     pub total: Gauges,
     /// `None` holds what was allocated on a device that is not known.
     pub by_device: BTreeMap<Option<u32>, Gauges>,
+    pub churn: Churn,
+    /// Allocations less frees.
+    pub live_count: u64,
+    /// Arrays whose size does not follow from their description.
+    pub unsized_arrays: u64,
+    /// Of other processes' memory, which counts for them.
+    pub imports: u64,
+    /// The highest live device memory over time.
+    pub timeline: Series,
     by_address: Handles<Allocation>,
+    /// Device addresses that are no allocations of this process: imports and modules' variables.
+    foreign: BTreeMap<u64, u64>,
     /// Allocations whose address was given out again, at that time, before their free arrived.
     displaced: VecDeque<(u64, u64, Allocation)>,
     physical: HashMap<u64, Physical>,
@@ -64,13 +109,20 @@ impl Memory {
     pub fn apply(&mut self, call: Interpreted, location: Location) -> Option<()> {
         let allocation = |kind| {
             let bytes = call.bytes()?.try_into().ok()?;
-            Some(Allocation { bytes, kind, location, dies_with_context: !call.has(Role::Stream) })
+            Some(Allocation { bytes, kind, location, dies_with_context: !call.has(Role::Stream), is_array: false })
         };
         match call.meaning() {
             Meaning::AllocateDevice => self.allocate(call, allocation(Kind::Device)?),
             Meaning::AllocateHost => self.allocate(call, allocation(Kind::Host)?),
             Meaning::AllocateManaged => self.allocate(call, allocation(Kind::Managed)?),
-            Meaning::Free => self.free(call.handle(Role::Address)?, call.ts_ns)?,
+            Meaning::AllocateArray => {
+                let bytes = array_bytes(call).and_then(|bytes| bytes.try_into().ok());
+                self.unsized_arrays += u64::from(bytes.is_none());
+                self.allocate(call, Allocation { bytes: bytes?, kind: Kind::Device, location, dies_with_context: true, is_array: true });
+            }
+            Meaning::Import => self.imports += 1,
+            Meaning::LookUpSymbol => _ = self.foreign.insert(call.handle(Role::Address)?, call.bytes().unwrap_or(1)),
+            Meaning::Free => self.free(call)?,
             Meaning::CreatePhysical => {
                 let is_host =
                     call.text(Role::Kind).is_some_and(|kind| kind.to_lowercase().contains("host"));
@@ -110,6 +162,29 @@ impl Memory {
         Some(())
     }
 
+    /// The allocation, mapping or variable that holds `address`.
+    pub fn region(&self, address: u64) -> Option<Region> {
+        let region = |start, it: &Allocation| Region { start, bytes: it.bytes as u64, kind: it.kind };
+        let allocated = self.by_address.at_or_below(address).filter(|(_, it)| !it.is_array).map(|(start, it)| region(start, it));
+        let mapped = self.mapped.range(..=address).next_back().and_then(|(start, (id, _))| Some(region(*start, &self.physical.get(id)?.allocation)));
+        let foreign = self.foreign.range(..=address).next_back().map(|(start, bytes)| Region { start: *start, bytes: *bytes, kind: Kind::Device });
+        [allocated, mapped, foreign].into_iter().flatten().find(|region| address - region.start < region.bytes)
+    }
+
+    /// Those that hold the most come first.
+    pub fn live_by_size(&self, limit: usize) -> Vec<SizeGroup> {
+        let mut groups: HashMap<(Kind, i64), SizeGroup> = HashMap::default();
+        let physical = self.physical.values().map(|physical| (physical.created_ns, physical.allocation));
+        for (ts_ns, Allocation { kind, bytes, .. }) in self.by_address.values().copied().chain(physical) {
+            let group = groups.entry((kind, bytes)).or_insert(SizeGroup { kind, bytes: bytes as u64, count: 0, oldest_ns: ts_ns });
+            (group.count, group.oldest_ns) = (group.count + 1, group.oldest_ns.min(ts_ns));
+        }
+        let mut groups: Vec<SizeGroup> = groups.into_values().collect();
+        groups.sort_unstable_by_key(|group| std::cmp::Reverse((group.bytes.saturating_mul(group.count), group.bytes, group.kind)));
+        groups.truncate(limit);
+        groups
+    }
+
     pub fn destroy(&mut self, destroyed: Destroyed, ts_ns: u64) {
         let doomed = |allocation: &Allocation| {
             allocation.dies_with_context && destroyed.held(allocation.location)
@@ -126,11 +201,14 @@ impl Memory {
             self.physical.drain().map(|(_, physical)| physical.allocation).collect();
         let all = self.by_address.release_all(u64::MAX, |_| true).into_iter().chain(physical);
         all.for_each(|freed| self.count(ts_ns, freed, -1));
-        (self.physical_ids, self.mapped) = Default::default();
+        (self.physical_ids, self.mapped, self.foreign) = Default::default();
     }
 
     fn allocate(&mut self, call: Interpreted, allocation: Allocation) {
         let Some(address) = call.handle(Role::Address) else { return };
+        if allocation.dies_with_context {
+            self.churn.total_ns = self.churn.total_ns.saturating_add(call.dur_ns.unwrap_or(0));
+        }
         if let Some(former) = self.by_address.acquire(address, call.end_ns(), allocation) {
             self.count(call.end_ns(), former, -1);
             self.displaced.push_front((address, call.end_ns(), former));
@@ -139,9 +217,16 @@ impl Memory {
         self.count(call.end_ns(), allocation, 1);
     }
 
-    fn free(&mut self, address: u64, entered_ns: u64) -> Option<()> {
+    fn free(&mut self, call: Interpreted) -> Option<()> {
+        let (address, entered_ns) = (call.handle(Role::Address)?, call.ts_ns);
+        let is_short_lived = self.by_address.at(address, entered_ns.saturating_sub(SHORT_LIFE_NS)).is_none() || entered_ns < SHORT_LIFE_NS;
         if let Some(freed) = self.by_address.release(address, entered_ns) {
             self.count(entered_ns, freed, -1);
+            if is_short_lived && freed.dies_with_context {
+                self.churn.count += 1;
+                self.churn.total_ns = self.churn.total_ns.saturating_add(call.dur_ns.unwrap_or(0));
+                self.churn.latest_bytes = freed.bytes as u64;
+            }
             return Some(());
         }
         // It was counted as freed when it was displaced; now the true time is known.
@@ -163,7 +248,7 @@ impl Memory {
             self.physical.entry(former).and_modify(|physical| physical.retains = 0);
             self.free_if_unused(former, call.end_ns());
         }
-        self.physical.insert(self.physical_count, Physical { allocation, retains: 1, mappings: 0 });
+        self.physical.insert(self.physical_count, Physical { allocation, created_ns: call.end_ns(), retains: 1, mappings: 0 });
         self.count(call.end_ns(), allocation, 1);
     }
 
@@ -196,5 +281,27 @@ impl Memory {
         {
             gauges.0[allocation.kind as usize].change(ts_ns, sign * allocation.bytes);
         }
+        self.live_count = self.live_count.saturating_add_signed(sign);
+        self.timeline.record(ts_ns, self.total.of(Kind::Device).live());
     }
+}
+
+/// Without the padding that the driver adds.
+fn array_bytes(call: Interpreted) -> Option<u64> {
+    let Value::Fields(description) = call.values(Role::Value).next()? else { return None };
+    let number = |name| description.get(name).and_then(Value::as_u64);
+    if number("Flags").is_some_and(|flags| flags & SPARSE_OR_DEFERRED != 0) {
+        return Some(0);
+    }
+    let format = description.get("Format")?.as_text()?;
+    let widths = [("SIGNED_INT8", 1), ("SIGNED_INT16", 2), ("FORMAT_HALF", 2), ("SIGNED_INT32", 4), ("FORMAT_FLOAT", 4)];
+    let (_, channel_bytes) = widths.into_iter().find(|(name, _)| format.ends_with(name))?;
+    let element_bytes = number("NumChannels")?.checked_mul(channel_bytes)?;
+    // Layers and the faces of a cube are not halved from one level to the next.
+    let is_layered = number("Flags").is_some_and(|flags| flags & (0x1 | 0x4) != 0);
+    let level = |level: u64| {
+        let size = |name, halves: bool| (number(name).unwrap_or(1) >> if halves { level } else { 0 }).max(1);
+        [size("Width", true), size("Height", true), size("Depth", !is_layered)].into_iter().try_fold(element_bytes, u64::checked_mul)
+    };
+    (0..call.bytes().unwrap_or(1).clamp(1, 32)).try_fold(0u64, |total, index| total.checked_add(level(index)?))
 }

@@ -1,7 +1,14 @@
 //! What the calls did, rebuilt from events. It does no I/O, reads meanings rather than function
 //! names, and grows with live objects rather than with calls.
 
-mod captures;
+pub mod captures;
+pub mod copies;
+mod histogram;
+pub mod samples;
+pub mod series;
+pub mod situation;
+pub mod syncs;
+mod tombstones;
 mod contexts;
 pub mod failures;
 mod gauge;
@@ -9,7 +16,7 @@ mod graphs;
 mod handles;
 mod history;
 mod images;
-mod kernels;
+pub mod kernels;
 pub mod links;
 pub mod machine;
 pub mod memory;
@@ -18,7 +25,7 @@ mod process;
 
 pub use contexts::Location;
 pub use images::Images;
-pub use process::Process;
+pub use process::{Process, STALLED_NS};
 
 use crate::api::{self, Meaning, Selection};
 use crate::event::{Change, End, Event, Notice, Start};
@@ -31,8 +38,8 @@ const MAX_NOTICES: usize = 100;
 pub struct Model {
     pub start: Option<Start>,
     pub end: Option<End>,
-    /// The time of the latest call.
-    pub last_ns: u64,
+    /// The time of the latest call or sample.
+    last_ns: u64,
     /// By class.
     pub lost: BTreeMap<String, u64>,
     pub notices: Vec<Notice>,
@@ -76,6 +83,11 @@ impl Model {
                 process.apply(call.interpret(), images);
             }
             Event::Open(call) => drop(self.process(call.pid).0.open.insert(call.tid, call.clone())),
+            Event::Sample(sample) => {
+                self.last_ns = self.last_ns.max(sample.ts_ns);
+                let process = self.process(sample.pid).0;
+                process.samples.add(sample, &process.memory);
+            }
             Event::Lost(lost) => {
                 let count = self.lost.entry(lost.class.clone()).or_default();
                 *count = count.saturating_add(lost.count);
@@ -86,6 +98,11 @@ impl Model {
             Event::End(end) => self.end = Some(end.clone()),
             Event::Notice(_) | Event::Finding(_) | Event::Unknown => {}
         }
+    }
+
+    /// How far the recording reaches.
+    pub fn duration_ns(&self) -> u64 {
+        self.end.as_ref().map_or(self.last_ns, |end| end.ts_ns)
     }
 
     pub fn processes(&self) -> impl Iterator<Item = &Process> {

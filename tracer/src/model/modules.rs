@@ -133,8 +133,18 @@ impl Modules {
         Some(())
     }
 
-    /// Unloads what `destroyed` held, or everything.
-    pub fn destroy(&mut self, destroyed: Option<Destroyed>, ts_ns: u64) {
+    /// The functions, with their symbols, that the call is about to make stale.
+    pub fn functions_if_unloading(&self, call: Interpreted) -> Vec<(u64, SmolStr)> {
+        let id = self.id(call).filter(|_| call.meaning() == Meaning::Unload && call.succeeded());
+        id.into_iter().flat_map(|id| self.functions(id)).collect()
+    }
+
+    fn functions(&self, id: u64) -> impl Iterator<Item = (u64, SmolStr)> {
+        self.all.get(id).into_iter().flat_map(|module| &module.kernels).map(|(symbol, handle)| (*handle, symbol.clone()))
+    }
+
+    /// Unloads what `destroyed` held, or everything. Gives the functions that are now stale.
+    pub fn destroy(&mut self, destroyed: Option<Destroyed>, ts_ns: u64) -> Vec<(u64, SmolStr)> {
         let location = |id: &u64| {
             self.all.get(*id).filter(|module| !module.is_library).map(|module| module.location)
         };
@@ -144,7 +154,9 @@ impl Modules {
         let mut ids = self.ids.release_all(ts_ns, doomed);
         ids.sort_unstable();
         ids.dedup();
+        let functions = ids.iter().flat_map(|id| self.functions(*id)).collect();
         ids.into_iter().for_each(|id| self.unload(id));
+        functions
     }
 
     fn unload(&mut self, id: u64) {

@@ -1,16 +1,22 @@
 //! One process: sends each call to the parts of the model that it concerns.
 
-use super::Images;
+use super::{Images, Location};
 use super::captures::Captures;
 use super::contexts::Contexts;
 use super::failures::{Failures, Setting};
+use super::copies::Copies;
+use super::samples::Samples;
+use super::series::Progress;
+use super::situation::Situation;
+use super::syncs::Syncs;
+use super::tombstones::Tombstones;
 use super::graphs::{Contents, Graphs};
 use super::kernels::Kernels;
 use super::links::Links;
 use super::machine::View;
 use super::memory::Memory;
 use super::modules::Modules;
-use crate::api::Meaning;
+use crate::api::{Meaning, Role};
 use crate::event::{self, Call, Change, Hit, Interpreted, Library, Log, LogSource, NoLibrary};
 use foldhash::HashMap;
 use smol_str::SmolStr;
@@ -18,6 +24,9 @@ use std::collections::BTreeMap;
 
 /// A few are shown; all are counted.
 const MAX_UNRETURNED: usize = 64;
+const MAX_SLOW_CALLS: usize = 64;
+pub const STALLED_NS: u64 = 2_000_000_000;
+const MAX_ALLOWANCES: usize = 1 << 16;
 
 #[derive(Default)]
 pub struct CallTotals {
@@ -49,6 +58,15 @@ pub struct Process {
     pub captures: Captures,
     pub graphs: Graphs,
     pub memory: Memory,
+    pub copies: Copies,
+    pub syncs: Syncs,
+    pub samples: Samples,
+    pub progress: Progress,
+    /// The calls that took longest, if they took seconds.
+    pub slow_calls: Vec<Call>,
+    /// By function handle: the dynamic shared memory that it was allowed.
+    pub(super) shared_allowances: HashMap<u64, u64>,
+    pub(super) tombstones: Tombstones,
     pub view: View,
     pub failures: Failures,
     pub missing_library: Option<NoLibrary>,
@@ -109,6 +127,7 @@ impl Process {
         self.view.apply(call);
         if call.succeeded() {
             self.failures.succeeded(call);
+            self.tombstones.apply(call);
         } else if call.ended == Some(event::Ending::Died) || call.failed() && !call.is_answer() {
             setting.location = self.contexts.location(call, !self.attached_late());
             setting.module = setting
@@ -124,14 +143,19 @@ impl Process {
                     .flat_map(|module| module.logs.clone()),
             );
             setting.link_of_module = module.and_then(|module| module.link);
-            self.failures.failed(call, setting, images);
+            setting.capture = self.captures.any_open();
+            let mut failures = std::mem::take(&mut self.failures);
+            failures.failed(call, setting, images, |setting| Situation::of(self, call, setting));
+            self.failures = failures;
         }
     }
 
     fn change_state(&mut self, call: Interpreted, images: &Images, setting: &mut Setting) {
         let from_start = !self.attached_late();
+        self.syncs.add(call, || self.contexts.location(call, from_start));
+        self.progress.pass(call.end_ns(), &self.memory);
         match call.meaning() {
-            Meaning::Nothing => {}
+            Meaning::Nothing | Meaning::SyncContext | Meaning::SyncStream | Meaning::SyncEvent => {}
             meaning if meaning.is_launch() => self.launch(call),
             meaning if meaning.is_load() => {
                 let link = self.links.source_of(call, images);
@@ -151,7 +175,10 @@ impl Process {
             | Meaning::GetLibraryModule
             | Meaning::LookUpKernel
             | Meaning::LookUpSymbol => {
+                let functions = self.modules.functions_if_unloading(call);
+                self.tombstones.bury_all(call, functions);
                 self.modules.apply(call);
+                self.memory.apply(call, Location::default());
             }
             Meaning::CreateLink
             | Meaning::AddLinkInput
@@ -170,8 +197,10 @@ impl Process {
             }
             _ if !call.succeeded() => {}
             Meaning::LaunchGraph => self.replay(call),
-            // In a capture, an allocation only becomes a node.
-            meaning if meaning.is_memory() && self.captures.of(call).is_some() => {}
+            // In a capture, these only become nodes.
+            meaning if (meaning.is_memory() || meaning.is_copy()) && self.captures.of(call).is_some() => {}
+            meaning if meaning.is_copy() => self.copies.add(call, &self.memory, from_start),
+            Meaning::SetKernelAttribute => _ = self.set_attribute(call),
             meaning if meaning.is_memory() => {
                 _ = self.memory.apply(call, self.contexts.location(call, from_start))
             }
@@ -180,7 +209,8 @@ impl Process {
                 self.graphs.apply(call, &mut self.kernels);
                 if let Some(destroyed) = self.contexts.apply(call, from_start) {
                     self.memory.destroy(destroyed, call.ts_ns);
-                    self.modules.destroy(Some(destroyed), call.ts_ns);
+                    let functions = self.modules.destroy(Some(destroyed), call.ts_ns);
+                    self.tombstones.bury_all(call, functions);
                 }
             }
         }
@@ -197,6 +227,11 @@ impl Process {
         if call.failed() && !call.is_answer() {
             *totals.failures.entry(call.outcome()).or_default() += 1;
         }
+        if call.dur_ns >= Some(STALLED_NS) {
+            self.slow_calls.push(call.call.clone());
+            self.slow_calls.sort_by_key(|call| std::cmp::Reverse(call.dur_ns));
+            self.slow_calls.truncate(MAX_SLOW_CALLS);
+        }
         if call.dur_ns.is_none() {
             totals.unreturned += 1;
             if self.unreturned.len() < MAX_UNRETURNED {
@@ -205,7 +240,13 @@ impl Process {
         }
     }
 
+    fn set_attribute(&mut self, call: Interpreted) -> Option<u64> {
+        call.text(Role::Name).filter(|name| name.ends_with("MAX_DYNAMIC_SHARED_SIZE_BYTES") && self.shared_allowances.len() < MAX_ALLOWANCES)?;
+        self.shared_allowances.insert(call.handle(Role::Function)?, call.number(Role::Value)?)
+    }
+
     fn launch(&mut self, call: Interpreted) {
+        let from_start = !self.attached_late();
         let id = self.kernels.id(call.launch.as_ref().and_then(|launch| launch.kernel.as_ref()));
         let kernel = self.kernels.get_mut(id);
         kernel.module = self.modules.of_function(call).or(kernel.module);
@@ -214,21 +255,26 @@ impl Process {
         } else if let Some(capture) = self.captures.of(call) {
             capture.contents.add(&Contents::one(id));
         } else {
-            kernel.launches += 1;
-            kernel.total_ns = kernel.total_ns.saturating_add(call.dur_ns.unwrap_or(0));
+            kernel.launched(call, self.contexts.location(call, from_start));
+            self.progress.launch(&self.memory);
         }
     }
 
     fn replay(&mut self, call: Interpreted) {
+        let location = self.contexts.location(call, !self.attached_late());
         let Some(executable) = self.graphs.executable(call) else { return };
         if let Some(capture) = self.captures.of(call) {
             return capture.contents.add(&executable.contents);
         }
         executable.replays += 1;
-        if !executable.contents.unsure {
+        self.progress.launch(&self.memory);
+        if executable.contents.unsure {
+            self.syncs.unknown_graph_ns = Some(call.end_ns());
+        } else {
             for (id, count) in &executable.contents.kernels {
                 let kernel = self.kernels.get_mut(*id);
                 kernel.graph_launches = kernel.graph_launches.saturating_add(*count);
+                kernel.queued(call, location, *count);
             }
         }
     }

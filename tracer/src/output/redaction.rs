@@ -64,7 +64,7 @@ impl Redactor {
             Event::Log(log) => log.text = self.prose(&log.text),
             Event::Notice(notice) => notice.message = self.prose(&notice.message),
             Event::Call(call) | Event::Open(call) => self.call(call),
-            Event::Driver(_) | Event::Lost(_) | Event::End(_) => {}
+            Event::Driver(_) | Event::Sample(_) | Event::Lost(_) | Event::End(_) => {}
             // A replay concludes afresh, and what is not understood cannot be vouched for.
             Event::Finding(_) | Event::Unknown => return None,
         }

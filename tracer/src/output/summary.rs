@@ -101,9 +101,11 @@ impl Display for Process {
         }
         write_calls(f, self)?;
         write_kernels(f, self)?;
+        write_transfers(f, self)?;
         write_modules(f, self)?;
         write_links(f, &self.links)?;
-        write_memory(f, self)
+        write_memory(f, self)?;
+        write_samples(f, self)
     }
 }
 
@@ -139,31 +141,15 @@ fn write_calls(f: &mut Formatter, process: &Process) -> fmt::Result {
     write!(f, "\n{table}")
 }
 
-fn kernel_name(symbol: Option<&str>) -> String {
-    symbol.map_or("(name not known)".into(), |symbol| {
-        text::shortened(&text::demangled_name(symbol), NAME_WIDTH)
-    })
-}
-
 fn write_kernels(f: &mut Formatter, process: &Process) -> fmt::Result {
     if !process.kernels.is_empty() {
-        let table = Table::top(
-            [">launches", ">in graphs", ">failed", ">module", "kernel"],
-            &process.kernels,
-            ROWS,
-            |kernel| {
-                let module = kernel.module.map(|id| id.to_string()).unwrap_or_default();
-                let (in_graphs, failed) =
-                    (unless_zero(kernel.graph_launches), unless_zero(kernel.failed_launches));
-                [
-                    kernel.launches.to_string(),
-                    in_graphs,
-                    failed,
-                    module,
-                    kernel_name(kernel.symbol.as_deref()),
-                ]
-            },
-        );
+        let headings = [">launches", ">in graphs", ">failed", ">host p50", ">p99", ">shapes", ">module", "kernel"];
+        let table = Table::top(headings, &process.kernels, ROWS, |kernel| {
+            let [p50, p99] = [kernel.p50_ns, kernel.p99_ns].map(|ns| ns.map(duration).unwrap_or_default());
+            let [in_graphs, failed, shapes, module] = [kernel.graph_launches, kernel.failed_launches, kernel.shapes.len() as u64, kernel.module.unwrap_or(0)].map(unless_zero);
+            let name = kernel.short_name.as_deref().map_or("(name not known)".into(), |name| text::shortened(name, NAME_WIDTH));
+            [kernel.launches.to_string(), in_graphs, failed, p50, p99, shapes, module, name]
+        });
         write!(f, "\n{table}")?;
     }
     let unknown: u64 = process
@@ -174,6 +160,27 @@ fn write_kernels(f: &mut Formatter, process: &Process) -> fmt::Result {
         .sum();
     if unknown > 0 {
         writeln!(f, "\n  {} of graphs whose kernels are not known", counted(unknown, "replay"))?;
+    }
+    Ok(())
+}
+
+fn write_transfers(f: &mut Formatter, process: &Process) -> fmt::Result {
+    fn words(name: impl serde::Serialize) -> String {
+        serde_json::to_value(name).ok().and_then(|name| Some(name.as_str()?.replace('_', " "))).unwrap_or_default()
+    }
+    if !process.copies.is_empty() {
+        let table = Table::top(["copies", ">count", ">bytes", ">pinned", ">pageable", ">host time"], &process.copies, ROWS, |it| {
+            let [pinned, pageable] = [it.copied.pinned_bytes, it.copied.pageable_bytes].map(|part| if part > 0 { bytes(part) } else { String::new() });
+            let size = format!("{}{}", if it.copied.unsized_count > 0 { "at least " } else { "" }, bytes(it.copied.bytes));
+            [words(it.direction), it.copied.count.to_string(), size, pinned, pageable, duration(it.copied.total_ns)]
+        });
+        write!(f, "\n{table}")?;
+    }
+    if !process.syncs.is_empty() {
+        let table = Table::top(["blocked on", ">count", ">host time", ">max"], &process.syncs, ROWS, |it| {
+            [words(it.kind), it.waited.count.to_string(), duration(it.waited.total_ns), duration(it.waited.max_ns)]
+        });
+        write!(f, "\n{table}")?;
     }
     Ok(())
 }
@@ -275,4 +282,16 @@ fn write_memory(f: &mut Formatter, process: &Process) -> fmt::Result {
         [name.clone(), bytes(usage.live_bytes), bytes(usage.peak_bytes)]
     });
     write!(f, "\n{table}")
+}
+
+fn write_samples(f: &mut Formatter, process: &Process) -> fmt::Result {
+    let signed = |amount: i64| format!("{}{}", if amount < 0 { "-" } else { "" }, bytes(amount.unsigned_abs()));
+    let name = |index: Option<u32>| index.map_or("GPU, by NVML".into(), |index| format!("device {index}, by NVML"));
+    let devices = process.devices.iter().filter_map(|it| Some((name(it.index), it.nvml.as_ref()?, it.unaccounted_bytes)));
+    let rows: Vec<_> = devices.chain(process.rss.as_ref().map(|rss| ("host RSS".into(), rss, None))).collect();
+    let table = Table::top(["sampled", ">first", ">last", ">per second", ">unaccounted"], &rows, usize::MAX, |(name, trend, unaccounted)| {
+        let [rate, unaccounted] = [trend.bytes_per_second, *unaccounted].map(|amount| amount.map(signed).unwrap_or_default());
+        [name.clone(), bytes(trend.first_bytes), bytes(trend.last_bytes), rate, unaccounted]
+    });
+    if rows.is_empty() { Ok(()) } else { write!(f, "\n{table}") }
 }

@@ -108,7 +108,7 @@ fn plain_parameter<'a>(
 fn roles(settings: &[(String, String)], prototype: &Prototype) -> Result<String> {
     let exists = |path: &&str| {
         let parameter = path.split('.').next();
-        *path == "return"
+        matches!(*path, "return" | "2" | "4")
             || prototype.parameters.iter().any(|(name, _)| Some(name.as_str()) == parameter)
     };
     let mut roles = Vec::new();

@@ -1,16 +1,19 @@
 //! The report: the model as `report --json` prints it. The summary is drawn from this too.
 
+mod memory;
+mod work;
+
+pub use memory::{Device, LiveSize, Memory, TimelinePoint, Trend};
+pub use work::{Copies, Graph, Kernel, Syncs};
+
 use crate::api::{Api, Meaning};
 use crate::event::{Call, FORMAT, Finding, ImagePolicy, Origin};
 use crate::image;
-use crate::model::memory::{Gauges, Kind};
 use crate::model::modules::State;
 use crate::model::{self, Model};
-use crate::text;
 use schemars::JsonSchema;
 use serde::Serialize;
 use smol_str::SmolStr;
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 /// What `gputrace report --json` prints. All times are host-side: how long a kernel runs is not seen.
@@ -59,9 +62,18 @@ pub struct Process {
     pub links: Vec<Link>,
     pub kernels: Vec<Kernel>,
     pub graphs: Vec<Graph>,
+    pub copies: Vec<Copies>,
+    pub syncs: Vec<Syncs>,
     /// Over all devices. Null if `--calls` left out allocations or frees.
     pub memory: Option<Memory>,
     pub devices: Vec<Device>,
+    /// The sizes that hold the most.
+    pub live_sizes: Vec<LiveSize>,
+    pub memory_timeline: Vec<TimelinePoint>,
+    /// Imports of other processes' memory, and arrays of a packed format. Their bytes are in no figure.
+    pub unsized_allocations: u64,
+    /// Resident host memory.
+    pub rss: Option<Trend>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -134,62 +146,6 @@ pub struct LinkInput {
     pub image: Option<Image>,
 }
 
-#[derive(Serialize, JsonSchema)]
-pub struct Kernel {
-    /// Null stands for all the kernels whose name is not known.
-    pub symbol: Option<SmolStr>,
-    /// Demangled.
-    pub name: Option<String>,
-    /// Successful launches outside a stream capture.
-    pub launches: u64,
-    /// Runs inside replayed graphs whose contents are known.
-    pub graph_launches: u64,
-    pub failed_launches: u64,
-    /// Time in the calls that `launches` counts.
-    pub total_ns: u64,
-    pub module: Option<u64>,
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct Graph {
-    pub id: u64,
-    pub replays: u64,
-    /// Null if it was built before the attach, or what it runs cannot be known from the calls.
-    pub kernels: Option<Vec<GraphKernel>>,
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct GraphKernel {
-    pub symbol: Option<SmolStr>,
-    /// Runs in one replay.
-    pub count: u64,
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct Memory {
-    pub device: Usage,
-    /// Pinned or registered.
-    pub host: Usage,
-    pub managed: Usage,
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct Usage {
-    /// Allocated during the recording and not freed by its end.
-    pub live_bytes: u64,
-    pub peak_bytes: u64,
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct Device {
-    /// As the process numbers its devices. Null stands for memory whose device is not known.
-    pub index: Option<u32>,
-    pub name: Option<String>,
-    pub target: Option<String>,
-    #[serde(flatten)]
-    pub memory: Memory,
-}
-
 impl Report {
     pub fn of(model: &Model) -> Self {
         let mut shown: Vec<_> =
@@ -198,7 +154,7 @@ impl Report {
         Self {
             format: FORMAT,
             complete: model.end.is_some(),
-            duration_ns: model.end.as_ref().map_or(model.last_ns, |end| end.ts_ns),
+            duration_ns: model.duration_ns(),
             lost: model.lost.values().fold(0, |all, count| all.saturating_add(*count)),
             lost_by_class: model.lost.clone(),
             notices: notices(model),
@@ -284,7 +240,6 @@ impl Process {
     fn of(model: &Model, process: &model::Process) -> Self {
         let about = process.about.as_ref();
         let knows_memory = model.traced_all(process, Meaning::is_memory);
-        let devices = process.memory.by_device.iter().filter(|_| knows_memory);
         let library = |it: &crate::event::Library| Library {
             api: it.api,
             path: it.path.clone(),
@@ -305,29 +260,17 @@ impl Process {
             modules: modules(model, process),
             module_loads: process.modules.all.count(),
             links: links(model, process),
-            kernels: kernels(process),
-            graphs: graphs(process),
+            kernels: work::kernels(process),
+            graphs: work::graphs(process),
+            copies: work::copies(process),
+            syncs: work::syncs(process),
             memory: knows_memory.then(|| Memory::of(&process.memory.total)),
-            devices: devices
-                .map(|(index, gauges)| {
-                    let gpu = model.host.gpu(&process.view, *index);
-                    Device {
-                        index: *index,
-                        name: gpu.name,
-                        target: gpu.architecture.map(String::from),
-                        memory: Memory::of(gauges),
-                    }
-                })
-                .collect(),
+            devices: if knows_memory { memory::devices(model, process) } else { Vec::new() },
+            live_sizes: if knows_memory { memory::live_sizes(model, process) } else { Vec::new() },
+            memory_timeline: if knows_memory { memory::timeline(process) } else { Vec::new() },
+            unsized_allocations: process.memory.imports + process.memory.unsized_arrays,
+            rss: process.samples.rss.map(Trend::from),
         }
-    }
-}
-
-impl Memory {
-    fn of(gauges: &Gauges) -> Self {
-        let usage =
-            |kind| Usage { live_bytes: gauges.of(kind).live(), peak_bytes: gauges.of(kind).peak() };
-        Self { device: usage(Kind::Device), host: usage(Kind::Host), managed: usage(Kind::Managed) }
     }
 }
 
@@ -394,33 +337,3 @@ fn links(model: &Model, process: &model::Process) -> Vec<Link> {
     process.links.all.iter().map(link).collect()
 }
 
-fn kernels(process: &model::Process) -> Vec<Kernel> {
-    let kernels = process.kernels.iter().map(|(symbol, kernel)| Kernel {
-        symbol: symbol.cloned(),
-        name: symbol.map(|symbol| text::demangled(symbol)),
-        launches: kernel.launches,
-        graph_launches: kernel.graph_launches,
-        failed_launches: kernel.failed_launches,
-        total_ns: kernel.total_ns,
-        module: kernel.module,
-    });
-    let mut kernels: Vec<_> = kernels.collect();
-    kernels.sort_by_key(|kernel| Reverse(kernel.launches.saturating_add(kernel.graph_launches)));
-    kernels
-}
-
-fn graphs(process: &model::Process) -> Vec<Graph> {
-    let graphs = process.graphs.executables.iter().map(|(id, executable)| {
-        let kernels = executable.contents.kernels.iter();
-        let kernels = kernels.map(|(id, count)| GraphKernel {
-            symbol: process.kernels.symbol(*id).cloned(),
-            count: *count,
-        });
-        Graph {
-            id,
-            replays: executable.replays,
-            kernels: (!executable.contents.unsure).then(|| kernels.collect()),
-        }
-    });
-    graphs.collect()
-}

@@ -1,0 +1,144 @@
+//! The rule for a launch whose shape is beyond the device or the kernel.
+
+use super::case::{Case, Draft};
+use crate::api::codes::*;
+use crate::event::Launch;
+use crate::image::compatibility::{self, Verdict};
+use crate::image::{Architecture, Kernel};
+use crate::text::short_name;
+
+const AXES: [&str; 3] = ["X", "Y", "Z"];
+/// These hold for every GPU from sm_50 on, by the CUDA programming guide.
+const MAX_THREADS: u64 = 1024;
+const MAX_BLOCK: [u64; 3] = [1024, 1024, 64];
+const MAX_GRID: [u64; 3] = [(1 << 31) - 1, 65_535, 65_535];
+const REGISTERS_PER_BLOCK: u64 = 65_536;
+const SHARED_WITHOUT_OPT_IN: u64 = 48 << 10;
+const MAX_PORTABLE_CLUSTER: u64 = 8;
+const INVALID_CLUSTER_SIZE: i32 = 912;
+
+fn shared_with_opt_in(gpu: Architecture) -> Option<u64> {
+    let kibibytes = match gpu.number {
+        50..=62 => 48,
+        70 | 72 => 96,
+        75 => 64,
+        80 | 87 => 163,
+        86 | 89 | 120 | 121 => 99,
+        90 | 100 | 101 | 103 | 110 => 227,
+        _ => return None,
+    };
+    Some(kibibytes << 10)
+}
+
+/// What is too large, and the remedy.
+type Breach = (String, String);
+
+struct Launched<'a> {
+    case: &'a Case<'a>,
+    launch: &'a Launch,
+    kernel: Option<&'a Kernel>,
+}
+
+pub fn launch_limits(case: &Case) -> Option<Draft> {
+    let refusals = [INVALID_VALUE, OUT_OF_RESOURCES, COOPERATIVE_LAUNCH_TOO_LARGE, INVALID_CLUSTER_SIZE, 9];
+    let launch = case.call.launch.as_ref().filter(|_| case.has_code(&refusals) && case.call.api == crate::api::Api::Cuda)?;
+    let launched = Launched { case, launch, kernel: resources(case, launch) };
+    let checks = [Launched::dimensions, Launched::threads, Launched::shared_memory, Launched::cluster, Launched::residency];
+    let (breach, fix) = checks.iter().find_map(|check| check(&launched))?;
+    let name = launch.kernel.as_deref().map_or("a kernel".into(), |symbol| crate::text::shortened(&short_name(symbol), 120));
+    Some(Draft::new("launch-limits", format!("{name} was launched with {breach}")).with("the GPU is", case.gpu()).fix(fix))
+}
+
+/// Of the code that this GPU runs.
+fn resources<'a>(case: &Case<'a>, launch: &Launch) -> Option<&'a Kernel> {
+    let code = &case.description()?.code;
+    let chosen = match (case.gpu().architecture, &code[..]) {
+        (_, [only]) => only,
+        (gpu, _) => match compatibility::judge(code, gpu?, None) {
+            (Verdict::Native | Verdict::Jit, chosen) => chosen?,
+            _ => return None,
+        },
+    };
+    chosen.symbols.as_ref()?.kernels.iter().find(|kernel| Some(kernel.symbol.as_str()) == launch.kernel.as_deref())
+}
+
+fn volume(shape: [u32; 3]) -> u64 {
+    shape.into_iter().map(u64::from).fold(1, u64::saturating_mul)
+}
+
+impl Launched<'_> {
+    /// What the device told the program, if it asked.
+    fn asked(&self, attribute: &str) -> Option<u64> {
+        self.case.subject.process.view.attribute(self.case.failure.setting.location.device, attribute)
+    }
+
+    fn dimensions(&self) -> Option<Breach> {
+        let shapes = [("grid", self.launch.grid, MAX_GRID), ("block", self.launch.block, MAX_BLOCK)];
+        let sizes = shapes.into_iter().flat_map(|(what, shape, usual)| shape.into_iter().flat_map(move |it| (0..3).map(move |axis| (what, axis, u64::from(it[axis]), usual[axis]))));
+        sizes.into_iter().find_map(|(what, axis, size, usual)| {
+            let limit = self.asked(&format!("MAX_{}_DIM_{}", what.to_uppercase(), AXES[axis])).unwrap_or(usual);
+            let fix = match (what, size) {
+                (_, 0) => "skip the launch when there is no work",
+                ("grid", _) if axis > 0 => "put the long dimension in x, or loop over it in the kernel",
+                _ => "use a smaller one, and loop in the kernel",
+            };
+            let bound = if size == 0 { "the least is 1".into() } else { format!("the device's limit is {limit}") };
+            (size == 0 || size > limit).then(|| (format!("{what} {} = {size}, and {bound}", AXES[axis].to_lowercase()), fix.into()))
+        })
+    }
+
+    fn threads(&self) -> Option<Breach> {
+        let threads = volume(self.launch.block?);
+        let device_limit = self.asked("MAX_THREADS_PER_BLOCK").unwrap_or(MAX_THREADS);
+        let bound = self.kernel.and_then(|kernel| kernel.max_threads).map(u64::from).filter(|bound| threads > *bound);
+        let available = self.asked("MAX_REGISTERS_PER_BLOCK").unwrap_or(REGISTERS_PER_BLOCK);
+        let each = available / threads.next_multiple_of(32).max(1) / 8 * 8;
+        let fewer = format!("use a smaller block, or cap the kernel's registers with __launch_bounds__({threads}) or -maxrregcount={each}");
+        Some(match (bound, self.kernel.and_then(|kernel| kernel.registers).map(u64::from)) {
+            _ if threads > device_limit => (format!("{threads} threads a block, and the device's limit is {device_limit}"), "use a smaller block and more blocks".into()),
+            (Some(bound), _) => (format!("{threads} threads a block, and its own launch bounds allow {bound}"), format!("use at most {bound} threads, or raise __launch_bounds__")),
+            (_, Some(registers)) if registers > each => {
+                (format!("{threads} threads of {registers} registers each, {} in all, and a block has {available}", threads * registers), fewer)
+            }
+            (_, None) if self.case.has_code(&[OUT_OF_RESOURCES]) => {
+                (format!("{threads} threads and ran out of resources: a block has {available} registers, which is {each} a thread, and how many it uses is not known"), fewer)
+            }
+            _ => return None,
+        })
+    }
+
+    fn shared_memory(&self) -> Option<Breach> {
+        let dynamic = self.launch.shared_bytes.filter(|bytes| *bytes > 0)?;
+        let situation = &self.case.failure.situation;
+        let most = self.asked("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN").or_else(|| shared_with_opt_in(self.case.gpu().architecture?));
+        let opt_in = format!("allow it first: set CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES to {dynamic} with cuFuncSetAttribute");
+        // From sm_90 on, a cubin's figure includes 1 KiB that the driver reserves.
+        let reserved = if self.case.gpu().architecture.is_none_or(|gpu| gpu.number >= 90) { 1024 } else { 0 };
+        let fixed = self.kernel.and_then(|kernel| kernel.shared_bytes).unwrap_or(0).saturating_sub(reserved);
+        let total = dynamic.saturating_add(fixed);
+        let asked = format!("{dynamic} bytes of dynamic shared memory{}", if fixed > 0 { format!(" beside {fixed} of static") } else { String::new() });
+        // The runtime may have opted in through another handle of the same kernel.
+        let may_have_opted_in = situation.largest_shared_allowance >= Some(dynamic) && situation.shared_allowance.is_none();
+        Some(match (most, situation.shared_allowance) {
+            (Some(most), _) if total > most => (format!("{asked}, and the device's limit is {most}"), "use smaller tiles or fewer stages".into()),
+            (_, Some(allowed)) if dynamic > allowed => (format!("{asked}, and the kernel was allowed {allowed}"), opt_in),
+            (_, None) if total > SHARED_WITHOUT_OPT_IN && !may_have_opted_in => (format!("{asked}; the limit is {SHARED_WITHOUT_OPT_IN} without an opt-in, and none was seen"), opt_in),
+            _ => return None,
+        })
+    }
+
+    fn cluster(&self) -> Option<Breach> {
+        let (cluster, grid) = (self.launch.cluster?, self.launch.grid?);
+        if (0..3).any(|axis| !grid[axis].is_multiple_of(cluster[axis])) {
+            return Some((format!("a grid of {grid:?}, which is no multiple of its cluster of {cluster:?}"), "round the grid up to whole clusters".into()));
+        }
+        let breach = format!("clusters of {} blocks, and the portable limit is {MAX_PORTABLE_CLUSTER}", volume(cluster));
+        (volume(cluster) > MAX_PORTABLE_CLUSTER).then(|| (breach, "use smaller clusters, or set CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED".into()))
+    }
+
+    fn residency(&self) -> Option<Breach> {
+        let processors = self.asked("MULTIPROCESSOR_COUNT").map(|count| format!("'s {count} multiprocessors")).unwrap_or_default();
+        let breach = format!("{} cooperative blocks, more than fit on the device{processors} at once", volume(self.launch.grid?));
+        self.case.has_code(&[COOPERATIVE_LAUNCH_TOO_LARGE]).then(|| (breach, "size the grid with cuOccupancyMaxActiveBlocksPerMultiprocessor".into()))
+    }
+}

@@ -1,0 +1,47 @@
+//! What a rule will need to know of the moment at which a call first failed.
+
+use super::Process;
+use super::failures::Setting;
+use super::memory::{Kind, Region, SizeGroup};
+pub use super::tombstones::Tombstone;
+use crate::api::Role;
+use crate::api::codes::{OUT_OF_MEMORY, STICKY};
+use crate::event::{DeviceSample, Interpreted};
+use smol_str::SmolStr;
+
+const SIZES: usize = 4;
+
+pub struct Situation {
+    /// An argument, or the current context, that had been released.
+    pub released: Option<Tombstone>,
+    /// What its address pointed into.
+    pub region: Option<Region>,
+    /// The dynamic shared memory that its function had been allowed, and the most that any had.
+    pub shared_allowance: Option<u64>,
+    pub largest_shared_allowance: Option<u64>,
+    /// After a sticky error: the kernels that may have caused it, latest first.
+    pub unfinished: Vec<Option<SmolStr>>,
+    /// After running out of memory: what was live on the device, or on all if that is not known.
+    pub live_bytes: u64,
+    pub live_sizes: Vec<SizeGroup>,
+    pub sample: Vec<DeviceSample>,
+}
+
+impl Situation {
+    pub(super) fn of(process: &Process, call: Interpreted, setting: &Setting) -> Self {
+        let Process { memory, tombstones, shared_allowances, .. } = process;
+        let is_sticky = call.code.is_some_and(|code| STICKY.contains(&code));
+        let is_exhausted = call.code == Some(OUT_OF_MEMORY);
+        let gauges = setting.location.device.map_or(Some(&memory.total), |device| memory.by_device.get(&Some(device)));
+        Self {
+            released: tombstones.among(call).or_else(|| tombstones.get(setting.location.context?)),
+            region: call.handle(Role::Address).and_then(|address| memory.region(address)),
+            shared_allowance: call.handle(Role::Function).and_then(|function| shared_allowances.get(&function).copied()),
+            largest_shared_allowance: call.launch.as_ref().and_then(|_| shared_allowances.values().max().copied()),
+            unfinished: if is_sticky { process.syncs.unfinished(&process.kernels, setting.location) } else { Vec::new() },
+            live_bytes: gauges.map_or(0, |gauges| gauges.of(Kind::Device).live()),
+            live_sizes: if is_exhausted { memory.live_by_size(SIZES) } else { Vec::new() },
+            sample: if is_exhausted { process.samples.latest.clone() } else { Vec::new() },
+        }
+    }
+}
