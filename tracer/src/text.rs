@@ -69,9 +69,13 @@ pub fn short_name(symbol: &str) -> String {
     let mut short = String::new();
     for piece in name.split_inclusive("::") {
         let is_word = |c: char| c.is_alphanumeric() || c == '_';
-        short += piece.strip_suffix("::").map_or(piece, |qualifier| if qualifier.ends_with(is_word) { qualifier.trim_end_matches(is_word) } else { piece });
+        short += piece.strip_suffix("::").map_or(piece, |qualifier| {
+            if qualifier.ends_with(is_word) { qualifier.trim_end_matches(is_word) } else { piece }
+        });
     }
-    ["(unsigned long)", "(unsigned int)", "(int)"].iter().fold(short, |short, cast| short.replace(&format!("<{cast}"), "<").replace(&format!(" {cast}"), " "))
+    ["(unsigned long)", "(unsigned int)", "(int)"].iter().fold(short, |short, cast| {
+        short.replace(&format!("<{cast}"), "<").replace(&format!(" {cast}"), " ")
+    })
 }
 
 /// Whether `symbol` is C++'s spelling of `name`, or the other way round, or both spell one name.

@@ -28,6 +28,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Measure `inspect` against cuobjdump, and the model's memory
+    Bench,
     /// Rebuild the committed eBPF objects
     Ebpf(Freshness),
     /// Regenerate the CUDA and HIP function tables
@@ -55,6 +57,7 @@ fn main() -> Result<()> {
         Task::Ebpf(freshness) => ebpf::build(&sh, freshness),
         Task::Table(freshness) => generate::tables(&sh, freshness),
         Task::Schema(freshness) => generate::schemas(&sh, freshness),
+        Task::Bench => test::bench(&sh),
         Task::Lint => test::lint(&sh),
     }
 }

@@ -3,7 +3,6 @@
 use crate::{demo, ebpf, privilege, tools};
 use anyhow::{Context, Result};
 use std::ffi::OsString;
-use std::path::PathBuf;
 use xshell::{Shell, cmd};
 
 const GPU_TESTS: &str = "tracer/tests/gpu";
@@ -31,10 +30,17 @@ fn real_software(sh: &Shell) -> Vec<(&'static str, OsString)> {
     if let Err(error) = tools::debian(sh, &["libamdhip64-5", "sudo", "util-linux"]) {
         eprintln!("warning: cannot install Debian's packages: {error:#}");
     }
-    let parts: [(&str, Result<PathBuf>); 1] = [(
-        "GPUTRACE_TEST_DRIVER",
-        tools::conda(sh, &["cuda-compat-impl=595.45.04"]).map(|prefix| prefix.join("cuda-compat")),
-    )];
+    let conda = |package, folder| tools::conda(sh, &[package]).map(|prefix| prefix.join(folder));
+    let parts = [
+        ("GPUTRACE_TEST_DRIVER", conda("cuda-compat-impl=595.45.04", "cuda-compat")),
+        (
+            "GPUTRACE_TEST_STUB",
+            conda("cuda-driver-dev_linux-64=13.2.51", "targets/x86_64-linux/lib/stubs"),
+        ),
+        ("GPUTRACE_TEST_CUDART", conda("cuda-cudart=13.2.51", "lib")),
+        ("GPUTRACE_TEST_TOOLS", tools::cuda_tools(sh)),
+        ("GPUTRACE_TEST_LARGE_LIBRARY", tools::large_library(sh)),
+    ];
     let mut variables = Vec::new();
     for (name, part) in parts {
         match part {
@@ -50,6 +56,12 @@ pub fn run_on_gpu(sh: &Shell, arguments: &[String]) -> Result<()> {
     Ok(cmd!(sh, "python3 {GPU_TESTS}/run.py --gputrace {gputrace} {arguments...}").run()?)
 }
 
+pub fn bench(sh: &Shell) -> Result<()> {
+    let (cuda_tools, library) = (tools::cuda_tools(sh)?, tools::large_library(sh)?);
+    cmd!(sh, "cargo bench --locked --bench inspect -- {cuda_tools}/cuobjdump {library}").run()?;
+    Ok(cmd!(sh, "cargo bench --locked --bench model").run()?)
+}
+
 pub fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo clippy --locked --workspace --all-targets -- -D warnings").run()?;
@@ -58,6 +70,6 @@ pub fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "{python}/ruff check {GPU_TESTS}").run()?;
     cmd!(sh, "{python}/ruff format --check {GPU_TESTS}").run()?;
     cmd!(sh, "{python}/mypy --config-file {GPU_TESTS}/pyproject.toml {GPU_TESTS}").run()?;
-    cmd!(sh, "{python}/shellcheck .ci/run tracer/tests/programs/build.sh").run()?;
+    cmd!(sh, "{python}/shellcheck .ci/run tracer/tests/programs/build.sh tracer/tests/fixtures/images/make.sh").run()?;
     Ok(())
 }

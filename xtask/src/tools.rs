@@ -70,3 +70,17 @@ pub fn python(sh: &Shell, packages: &[&str]) -> Result<PathBuf> {
     })?;
     Ok(environment.join("bin"))
 }
+
+/// The folder of ptxas, nvlink and cuobjdump.
+pub fn cuda_tools(sh: &Shell) -> Result<PathBuf> {
+    Ok(conda(sh, &["cuda-nvcc-tools=13.0", "cuda-cuobjdump=13.0"])?.join("bin"))
+}
+
+/// A real library of over 100 MB: cuRAND, from NVIDIA's wheel.
+pub fn large_library(sh: &Shell) -> Result<PathBuf> {
+    const WHEEL: &str = "nvidia-curand==10.4.5.76";
+    let folder = cached(sh, &WHEEL.replace("==", "-"), |folder| {
+        Ok(cmd!(sh, "python3 -m pip install -q --no-deps --target {folder} {WHEEL}").run()?)
+    })?;
+    Ok(folder.join("nvidia/cu13/lib/libcurand.so.10"))
+}

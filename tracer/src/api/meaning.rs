@@ -115,14 +115,19 @@ impl Meaning {
             self,
             Self::AllocateDevice
                 | Self::AllocateHost
-                | Self::AllocateManaged | Self::AllocateArray | Self::CreatePhysical
+                | Self::AllocateManaged
+                | Self::AllocateArray
+                | Self::CreatePhysical
         )
     }
 
     pub fn is_memory(self) -> bool {
         use Meaning::*;
         self.is_allocation()
-            || matches!(self, Import | Free | RetainPhysical | ReleasePhysical | MapPhysical | Unmap)
+            || matches!(
+                self,
+                Import | Free | RetainPhysical | ReleasePhysical | MapPhysical | Unmap
+            )
     }
 
     /// Whether a launch's name, shape or capture depends on earlier calls of this kind.

@@ -148,7 +148,9 @@ mod tests {
     #[test]
     fn every_role_names_a_real_argument() {
         for function in all_functions() {
-            for (_, path) in function.roles.iter().filter(|(_, path)| !matches!(*path, "return" | "2" | "4")) {
+            for (_, path) in
+                function.roles.iter().filter(|(_, path)| !matches!(*path, "return" | "2" | "4"))
+            {
                 let (parameter, rest) = path.split_once('.').unwrap_or((path, ""));
                 let found = function
                     .parameters

@@ -58,7 +58,9 @@ impl Selection {
     /// Whether a function that is left out is still shown when it fails.
     pub fn watches(&self, export: &str) -> bool {
         let is_poll = function(export).is_some_and(|row| row.meaning == super::Meaning::Poll);
-        is_poll && !self.includes(export) && self.terms.iter().any(|term| matches!(term, Term::Default))
+        is_poll
+            && !self.includes(export)
+            && self.terms.iter().any(|term| matches!(term, Term::Default))
     }
 }
 
@@ -124,7 +126,10 @@ mod tests {
     fn the_default_keeps_every_call_with_a_meaning() {
         let default = Selection::default();
         for function in all_functions().filter(|it| {
-            !matches!(it.meaning, Meaning::Nothing | Meaning::Inquire | Meaning::RecallError | Meaning::Poll)
+            !matches!(
+                it.meaning,
+                Meaning::Nothing | Meaning::Inquire | Meaning::RecallError | Meaning::Poll
+            )
         }) {
             assert!(default.includes(function.name), "{}", function.name);
         }

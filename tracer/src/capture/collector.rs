@@ -8,8 +8,8 @@ use super::kernel::Output;
 use super::launches::Kernels;
 use super::mailbox::Mailbox;
 use super::now_ns;
-use super::sampler::Sampler;
 use super::plan::{LOST_UNSHOWN, Probed, Registry};
+use super::sampler::Sampler;
 use crate::api::{Api, Class};
 use crate::event::{
     Call, Change, End, Ending, Environment, Event, ImagePolicy, Interpreted, Log, Lost,
@@ -65,7 +65,8 @@ impl Collector {
             kernels: HashMap::default(),
             exited: Vec::new(),
             images: Images::new(policy, Investigator::start()),
-            has_asked_nvml: false, sampler: Sampler::default(),
+            has_asked_nvml: false,
+            sampler: Sampler::default(),
             calls: 0,
         };
         let reported_open = HashSet::default();

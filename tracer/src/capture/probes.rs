@@ -147,7 +147,8 @@ impl Probes {
                 && api::function(export).is_some_and(|row| row.meaning.informs_launches())
         };
         let mut exports = libraries::exports(file, |name| {
-            api.owns(name) && (self.selection.includes(name) || self.selection.watches(name) || informs(name))
+            api.owns(name)
+                && (self.selection.includes(name) || self.selection.watches(name) || informs(name))
         })?;
         // Aliases share their code, so one name has to stand for all. The longest is the newest.
         exports.sort_by(|a, b| {
@@ -165,7 +166,8 @@ impl Probes {
         }
         let id = self.plan_ids.len() as u32;
         let is_watched = self.selection.watches(export);
-        let mut probed = Probed::new(api, export, is_watched || self.selection.includes(export), Abi::HOST);
+        let mut probed =
+            Probed::new(api, export, is_watched || self.selection.includes(export), Abi::HOST);
         if is_watched {
             probed.plan.flags |= Plan::ONLY_FAILURES;
         }

@@ -36,11 +36,21 @@ struct Watcher {
 impl Watcher {
     fn start() -> Option<Self> {
         let mut command = helper::own("watch-nvml");
-        let mut helper = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).process_group(0).spawn().ok()?;
+        let mut helper = command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .process_group(0)
+            .spawn()
+            .ok()?;
         let lines = BufReader::new(helper.stdout.take()?).lines().map_while(Result::ok);
         // A reading that cannot be handed over at once would be stale.
         let (sender, readings) = mpsc::sync_channel(1);
-        std::thread::spawn(move || lines.filter_map(|line| serde_json::from_str(&line).ok()).for_each(|it| _ = sender.try_send(it)));
+        std::thread::spawn(move || {
+            lines
+                .filter_map(|line| serde_json::from_str(&line).ok())
+                .for_each(|it| _ = sender.try_send(it))
+        });
         Some(Self { helper, readings })
     }
 }
@@ -60,7 +70,9 @@ impl Sampler {
                     self.nvml.get_or_insert_with(Watcher::start);
                 }
             }
-            Event::Process(process) if matches!(process.change, Change::Exec | Change::Exit) => _ = self.pids.remove(&process.pid),
+            Event::Process(process) if matches!(process.change, Change::Exec | Change::Exit) => {
+                _ = self.pids.remove(&process.pid)
+            }
             _ => {}
         }
     }
@@ -69,22 +81,41 @@ impl Sampler {
     pub fn sample(&mut self, ts_ns: u64, emit: Emit) {
         let watcher = self.nvml.as_mut().and_then(Option::as_mut);
         let reading = watcher.as_ref().and_then(|watcher| watcher.readings.try_recv().ok());
-        if reading.is_none() && Duration::from_nanos(ts_ns.saturating_sub(self.sampled_ns)) < PERIOD * 5 / 4 {
+        if reading.is_none()
+            && Duration::from_nanos(ts_ns.saturating_sub(self.sampled_ns)) < PERIOD * 5 / 4
+        {
             return;
         }
         self.sampled_ns = ts_ns;
         watcher.into_iter().for_each(|watcher| _ = watcher.helper.try_wait());
         for pid in self.pids.iter().copied() {
-            let resident = Target(pid).status().and_then(|status| status.field("VmRSS")?.strip_suffix(" kB")?.parse::<u64>().ok());
+            let resident = Target(pid)
+                .status()
+                .and_then(|status| status.field("VmRSS")?.strip_suffix(" kB")?.parse::<u64>().ok());
             let own = |device: &DeviceSample| DeviceSample {
-                process_bytes: device.others.iter().find(|(other, _)| *other == pid).map(|(_, bytes)| *bytes),
-                others: device.others.iter().filter(|(other, _)| *other != pid).take(OTHERS).copied().collect(),
+                process_bytes: device
+                    .others
+                    .iter()
+                    .find(|(other, _)| *other == pid)
+                    .map(|(_, bytes)| *bytes),
+                others: device
+                    .others
+                    .iter()
+                    .filter(|(other, _)| *other != pid)
+                    .take(OTHERS)
+                    .copied()
+                    .collect(),
                 ..*device
             };
             let devices = reading.iter().flatten().map(own).collect();
             // A process that is exiting has no memory left to speak of.
             if resident.is_some() {
-                emit(Event::Sample(Sample { ts_ns, pid, rss_bytes: resident.map(|kibibytes| kibibytes << 10), devices }));
+                emit(Event::Sample(Sample {
+                    ts_ns,
+                    pid,
+                    rss_bytes: resident.map(|kibibytes| kibibytes << 10),
+                    devices,
+                }));
             }
         }
     }
@@ -97,9 +128,23 @@ pub fn watch_nvml() -> io::Result<()> {
         let device = nvml.device_by_index(index).ok()?;
         let memory = device.memory_info().ok()?;
         let users = device.running_compute_processes().unwrap_or_default().into_iter();
-        let mut others: Vec<(u32, u64)> = users.filter_map(|user| if let UsedGpuMemory::Used(bytes) = user.used_gpu_memory { Some((user.pid, bytes)) } else { None }).collect();
+        let mut others: Vec<(u32, u64)> = users
+            .filter_map(|user| {
+                if let UsedGpuMemory::Used(bytes) = user.used_gpu_memory {
+                    Some((user.pid, bytes))
+                } else {
+                    None
+                }
+            })
+            .collect();
         others.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
-        Some(DeviceSample { index, process_bytes: None, used_bytes: memory.used, total_bytes: memory.total, others })
+        Some(DeviceSample {
+            index,
+            process_bytes: None,
+            used_bytes: memory.used,
+            total_bytes: memory.total,
+            others,
+        })
     };
     loop {
         let reading: Reading = (0..nvml.device_count().unwrap_or(0)).filter_map(read).collect();

@@ -8,34 +8,83 @@ use crate::model::situation::Tombstone;
 use crate::text::{duration, short_name};
 
 pub fn release_text(case: &Case, released: &Tombstone) -> String {
-    let thread = if released.tid == case.call.tid { "the same thread".into() } else { format!("thread {}", released.tid) };
-    format!("{} on {thread}, {} earlier", released.by, duration(case.call.ts_ns.saturating_sub(released.ts_ns)))
+    let thread = if released.tid == case.call.tid {
+        "the same thread".into()
+    } else {
+        format!("thread {}", released.tid)
+    };
+    format!(
+        "{} on {thread}, {} earlier",
+        released.by,
+        duration(case.call.ts_ns.saturating_sub(released.ts_ns))
+    )
 }
 
 pub fn no_context(case: &Case) -> Option<Draft> {
-    let lacks_one = case.has_code(&[INVALID_CONTEXT]) && case.failure.setting.location.context.is_none() && !case.call.has(crate::api::Role::Context);
-    let draft = Draft::new("no-context", format!("thread {} called the driver without a current context", case.call.tid));
+    let lacks_one = case.has_code(&[INVALID_CONTEXT])
+        && case.failure.setting.location.context.is_none()
+        && !case.call.has(crate::api::Role::Context);
+    let draft = Draft::new(
+        "no-context",
+        format!("thread {} called the driver without a current context", case.call.tid),
+    );
     lacks_one.then(|| draft.fix("a context is current per thread: call cuCtxSetCurrent or cudaSetDevice on this thread first"))
 }
 
 pub fn wrong_context(case: &Case) -> Option<Draft> {
-    let module = case.module().filter(|module| !module.is_library && !case.call.meaning().is_load() && case.has_code(&[INVALID_HANDLE, INVALID_CONTEXT]))?;
-    let (own, current) = module.location.context.zip(case.failure.setting.location.context).filter(|(own, current)| own != current)?;
-    let what = case.call.launch.as_ref().and_then(|launch| launch.kernel.as_deref()).map_or("a module".into(), short_name);
-    let place = |context, device: Option<u32>| format!("context {}{}", Address(context), device.map(|it| format!(" on device {it}")).unwrap_or_default());
-    let draft = Draft::new("wrong-context", format!("{what} was loaded in one context and used in another"));
-    let draft = draft.with("loaded in", place(own, module.location.device)).with("used in", place(current, case.failure.setting.location.device));
+    let module = case.module().filter(|module| {
+        !module.is_library
+            && !case.call.meaning().is_load()
+            && case.has_code(&[INVALID_HANDLE, INVALID_CONTEXT])
+    })?;
+    let (own, current) = module
+        .location
+        .context
+        .zip(case.failure.setting.location.context)
+        .filter(|(own, current)| own != current)?;
+    let what = case
+        .call
+        .launch
+        .as_ref()
+        .and_then(|launch| launch.kernel.as_deref())
+        .map_or("a module".into(), short_name);
+    let place = |context, device: Option<u32>| {
+        format!(
+            "context {}{}",
+            Address(context),
+            device.map(|it| format!(" on device {it}")).unwrap_or_default()
+        )
+    };
+    let draft = Draft::new(
+        "wrong-context",
+        format!("{what} was loaded in one context and used in another"),
+    );
+    let draft = draft
+        .with("loaded in", place(own, module.location.device))
+        .with("used in", place(current, case.failure.setting.location.device));
     Some(draft.fix("make its own context current first, or load the module in each context"))
 }
 
 pub fn stale_handle(case: &Case) -> Option<Draft> {
-    let is_refused = case.has_code(&[INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, CONTEXT_DESTROYED]) || case.died() && super::process::crashed(case.subject);
-    let is_free = matches!(case.call.meaning(), Meaning::Free | Meaning::ReleasePhysical | Meaning::Unmap);
+    let is_refused =
+        case.has_code(&[INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, CONTEXT_DESTROYED])
+            || case.died() && super::process::crashed(case.subject);
+    let is_free =
+        matches!(case.call.meaning(), Meaning::Free | Meaning::ReleasePhysical | Meaning::Unmap);
     let fix = "keep it alive until its last use, or get a new one";
-    let Some(released) = case.failure.situation.released.as_ref().filter(|_| is_refused && !is_free) else {
-        return case.has_code(&[CONTEXT_DESTROYED]).then(|| Draft::new("stale-handle", "the current context has been destroyed").fix(fix));
+    let Some(released) =
+        case.failure.situation.released.as_ref().filter(|_| is_refused && !is_free)
+    else {
+        return case.has_code(&[CONTEXT_DESTROYED]).then(|| {
+            Draft::new("stale-handle", "the current context has been destroyed").fix(fix)
+        });
     };
-    let what = released.symbol.as_deref().map_or(Address(released.handle).to_string(), |symbol| format!("the kernel {}", short_name(symbol)));
-    let draft = Draft::new("stale-handle", format!("{} used {what} after it had been released", case.call.name));
+    let what = released.symbol.as_deref().map_or(Address(released.handle).to_string(), |symbol| {
+        format!("the kernel {}", short_name(symbol))
+    });
+    let draft = Draft::new(
+        "stale-handle",
+        format!("{} used {what} after it had been released", case.call.name),
+    );
     Some(draft.with("released by", release_text(case, released)).fix(fix))
 }

@@ -40,13 +40,31 @@ struct Launched<'a> {
 }
 
 pub fn launch_limits(case: &Case) -> Option<Draft> {
-    let refusals = [INVALID_VALUE, OUT_OF_RESOURCES, COOPERATIVE_LAUNCH_TOO_LARGE, INVALID_CLUSTER_SIZE, 9];
-    let launch = case.call.launch.as_ref().filter(|_| case.has_code(&refusals) && case.call.api == crate::api::Api::Cuda)?;
+    let refusals =
+        [INVALID_VALUE, OUT_OF_RESOURCES, COOPERATIVE_LAUNCH_TOO_LARGE, INVALID_CLUSTER_SIZE, 9];
+    let launch = case
+        .call
+        .launch
+        .as_ref()
+        .filter(|_| case.has_code(&refusals) && case.call.api == crate::api::Api::Cuda)?;
     let launched = Launched { case, launch, kernel: resources(case, launch) };
-    let checks = [Launched::dimensions, Launched::threads, Launched::shared_memory, Launched::cluster, Launched::residency];
+    let checks = [
+        Launched::dimensions,
+        Launched::threads,
+        Launched::shared_memory,
+        Launched::cluster,
+        Launched::residency,
+    ];
     let (breach, fix) = checks.iter().find_map(|check| check(&launched))?;
-    let name = launch.kernel.as_deref().map_or("a kernel".into(), |symbol| crate::text::shortened(&short_name(symbol), 120));
-    Some(Draft::new("launch-limits", format!("{name} was launched with {breach}")).with("the GPU is", case.gpu()).fix(fix))
+    let name = launch
+        .kernel
+        .as_deref()
+        .map_or("a kernel".into(), |symbol| crate::text::shortened(&short_name(symbol), 120));
+    Some(
+        Draft::new("launch-limits", format!("{name} was launched with {breach}"))
+            .with("the GPU is", case.gpu())
+            .fix(fix),
+    )
 }
 
 /// Of the code that this GPU runs.
@@ -59,7 +77,12 @@ fn resources<'a>(case: &Case<'a>, launch: &Launch) -> Option<&'a Kernel> {
             _ => return None,
         },
     };
-    chosen.symbols.as_ref()?.kernels.iter().find(|kernel| Some(kernel.symbol.as_str()) == launch.kernel.as_deref())
+    chosen
+        .symbols
+        .as_ref()?
+        .kernels
+        .iter()
+        .find(|kernel| Some(kernel.symbol.as_str()) == launch.kernel.as_deref())
 }
 
 fn volume(shape: [u32; 3]) -> u64 {
@@ -69,40 +92,78 @@ fn volume(shape: [u32; 3]) -> u64 {
 impl Launched<'_> {
     /// What the device told the program, if it asked.
     fn asked(&self, attribute: &str) -> Option<u64> {
-        self.case.subject.process.view.attribute(self.case.failure.setting.location.device, attribute)
+        self.case
+            .subject
+            .process
+            .view
+            .attribute(self.case.failure.setting.location.device, attribute)
     }
 
     fn dimensions(&self) -> Option<Breach> {
-        let shapes = [("grid", self.launch.grid, MAX_GRID), ("block", self.launch.block, MAX_BLOCK)];
-        let sizes = shapes.into_iter().flat_map(|(what, shape, usual)| shape.into_iter().flat_map(move |it| (0..3).map(move |axis| (what, axis, u64::from(it[axis]), usual[axis]))));
+        let shapes =
+            [("grid", self.launch.grid, MAX_GRID), ("block", self.launch.block, MAX_BLOCK)];
+        let sizes = shapes.into_iter().flat_map(|(what, shape, usual)| {
+            shape.into_iter().flat_map(move |it| {
+                (0..3).map(move |axis| (what, axis, u64::from(it[axis]), usual[axis]))
+            })
+        });
         sizes.into_iter().find_map(|(what, axis, size, usual)| {
-            let limit = self.asked(&format!("MAX_{}_DIM_{}", what.to_uppercase(), AXES[axis])).unwrap_or(usual);
+            let limit = self
+                .asked(&format!("MAX_{}_DIM_{}", what.to_uppercase(), AXES[axis]))
+                .unwrap_or(usual);
             let fix = match (what, size) {
                 (_, 0) => "skip the launch when there is no work",
-                ("grid", _) if axis > 0 => "put the long dimension in x, or loop over it in the kernel",
+                ("grid", _) if axis > 0 => {
+                    "put the long dimension in x, or loop over it in the kernel"
+                }
                 _ => "use a smaller one, and loop in the kernel",
             };
-            let bound = if size == 0 { "the least is 1".into() } else { format!("the device's limit is {limit}") };
-            (size == 0 || size > limit).then(|| (format!("{what} {} = {size}, and {bound}", AXES[axis].to_lowercase()), fix.into()))
+            let bound = if size == 0 {
+                "the least is 1".into()
+            } else {
+                format!("the device's limit is {limit}")
+            };
+            (size == 0 || size > limit).then(|| {
+                (format!("{what} {} = {size}, and {bound}", AXES[axis].to_lowercase()), fix.into())
+            })
         })
     }
 
     fn threads(&self) -> Option<Breach> {
         let threads = volume(self.launch.block?);
         let device_limit = self.asked("MAX_THREADS_PER_BLOCK").unwrap_or(MAX_THREADS);
-        let bound = self.kernel.and_then(|kernel| kernel.max_threads).map(u64::from).filter(|bound| threads > *bound);
+        let bound = self
+            .kernel
+            .and_then(|kernel| kernel.max_threads)
+            .map(u64::from)
+            .filter(|bound| threads > *bound);
         let available = self.asked("MAX_REGISTERS_PER_BLOCK").unwrap_or(REGISTERS_PER_BLOCK);
         let each = available / threads.next_multiple_of(32).max(1) / 8 * 8;
-        let fewer = format!("use a smaller block, or cap the kernel's registers with __launch_bounds__({threads}) or -maxrregcount={each}");
+        let fewer = format!(
+            "use a smaller block, or cap the kernel's registers with __launch_bounds__({threads}) or -maxrregcount={each}"
+        );
         Some(match (bound, self.kernel.and_then(|kernel| kernel.registers).map(u64::from)) {
-            _ if threads > device_limit => (format!("{threads} threads a block, and the device's limit is {device_limit}"), "use a smaller block and more blocks".into()),
-            (Some(bound), _) => (format!("{threads} threads a block, and its own launch bounds allow {bound}"), format!("use at most {bound} threads, or raise __launch_bounds__")),
-            (_, Some(registers)) if registers > each => {
-                (format!("{threads} threads of {registers} registers each, {} in all, and a block has {available}", threads * registers), fewer)
-            }
-            (_, None) if self.case.has_code(&[OUT_OF_RESOURCES]) => {
-                (format!("{threads} threads and ran out of resources: a block has {available} registers, which is {each} a thread, and how many it uses is not known"), fewer)
-            }
+            _ if threads > device_limit => (
+                format!("{threads} threads a block, and the device's limit is {device_limit}"),
+                "use a smaller block and more blocks".into(),
+            ),
+            (Some(bound), _) => (
+                format!("{threads} threads a block, and its own launch bounds allow {bound}"),
+                format!("use at most {bound} threads, or raise __launch_bounds__"),
+            ),
+            (_, Some(registers)) if registers > each => (
+                format!(
+                    "{threads} threads of {registers} registers each, {} in all, and a block has {available}",
+                    threads * registers
+                ),
+                fewer,
+            ),
+            (_, None) if self.case.has_code(&[OUT_OF_RESOURCES]) => (
+                format!(
+                    "{threads} threads and ran out of resources: a block has {available} registers, which is {each} a thread, and how many it uses is not known"
+                ),
+                fewer,
+            ),
             _ => return None,
         })
     }
@@ -110,19 +171,42 @@ impl Launched<'_> {
     fn shared_memory(&self) -> Option<Breach> {
         let dynamic = self.launch.shared_bytes.filter(|bytes| *bytes > 0)?;
         let situation = &self.case.failure.situation;
-        let most = self.asked("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN").or_else(|| shared_with_opt_in(self.case.gpu().architecture?));
-        let opt_in = format!("allow it first: set CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES to {dynamic} with cuFuncSetAttribute");
+        let most = self
+            .asked("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+            .or_else(|| shared_with_opt_in(self.case.gpu().architecture?));
+        let opt_in = format!(
+            "allow it first: set CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES to {dynamic} with cuFuncSetAttribute"
+        );
         // From sm_90 on, a cubin's figure includes 1 KiB that the driver reserves.
-        let reserved = if self.case.gpu().architecture.is_none_or(|gpu| gpu.number >= 90) { 1024 } else { 0 };
-        let fixed = self.kernel.and_then(|kernel| kernel.shared_bytes).unwrap_or(0).saturating_sub(reserved);
+        let reserved =
+            if self.case.gpu().architecture.is_none_or(|gpu| gpu.number >= 90) { 1024 } else { 0 };
+        let fixed = self
+            .kernel
+            .and_then(|kernel| kernel.shared_bytes)
+            .unwrap_or(0)
+            .saturating_sub(reserved);
         let total = dynamic.saturating_add(fixed);
-        let asked = format!("{dynamic} bytes of dynamic shared memory{}", if fixed > 0 { format!(" beside {fixed} of static") } else { String::new() });
+        let asked = format!(
+            "{dynamic} bytes of dynamic shared memory{}",
+            if fixed > 0 { format!(" beside {fixed} of static") } else { String::new() }
+        );
         // The runtime may have opted in through another handle of the same kernel.
-        let may_have_opted_in = situation.largest_shared_allowance >= Some(dynamic) && situation.shared_allowance.is_none();
+        let may_have_opted_in = situation.largest_shared_allowance >= Some(dynamic)
+            && situation.shared_allowance.is_none();
         Some(match (most, situation.shared_allowance) {
-            (Some(most), _) if total > most => (format!("{asked}, and the device's limit is {most}"), "use smaller tiles or fewer stages".into()),
-            (_, Some(allowed)) if dynamic > allowed => (format!("{asked}, and the kernel was allowed {allowed}"), opt_in),
-            (_, None) if total > SHARED_WITHOUT_OPT_IN && !may_have_opted_in => (format!("{asked}; the limit is {SHARED_WITHOUT_OPT_IN} without an opt-in, and none was seen"), opt_in),
+            (Some(most), _) if total > most => (
+                format!("{asked}, and the device's limit is {most}"),
+                "use smaller tiles or fewer stages".into(),
+            ),
+            (_, Some(allowed)) if dynamic > allowed => {
+                (format!("{asked}, and the kernel was allowed {allowed}"), opt_in)
+            }
+            (_, None) if total > SHARED_WITHOUT_OPT_IN && !may_have_opted_in => (
+                format!(
+                    "{asked}; the limit is {SHARED_WITHOUT_OPT_IN} without an opt-in, and none was seen"
+                ),
+                opt_in,
+            ),
             _ => return None,
         })
     }
@@ -130,15 +214,35 @@ impl Launched<'_> {
     fn cluster(&self) -> Option<Breach> {
         let (cluster, grid) = (self.launch.cluster?, self.launch.grid?);
         if (0..3).any(|axis| !grid[axis].is_multiple_of(cluster[axis])) {
-            return Some((format!("a grid of {grid:?}, which is no multiple of its cluster of {cluster:?}"), "round the grid up to whole clusters".into()));
+            return Some((
+                format!("a grid of {grid:?}, which is no multiple of its cluster of {cluster:?}"),
+                "round the grid up to whole clusters".into(),
+            ));
         }
-        let breach = format!("clusters of {} blocks, and the portable limit is {MAX_PORTABLE_CLUSTER}", volume(cluster));
-        (volume(cluster) > MAX_PORTABLE_CLUSTER).then(|| (breach, "use smaller clusters, or set CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED".into()))
+        let breach = format!(
+            "clusters of {} blocks, and the portable limit is {MAX_PORTABLE_CLUSTER}",
+            volume(cluster)
+        );
+        (volume(cluster) > MAX_PORTABLE_CLUSTER).then(|| {
+            (
+                breach,
+                "use smaller clusters, or set CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED"
+                    .into(),
+            )
+        })
     }
 
     fn residency(&self) -> Option<Breach> {
-        let processors = self.asked("MULTIPROCESSOR_COUNT").map(|count| format!("'s {count} multiprocessors")).unwrap_or_default();
-        let breach = format!("{} cooperative blocks, more than fit on the device{processors} at once", volume(self.launch.grid?));
-        self.case.has_code(&[COOPERATIVE_LAUNCH_TOO_LARGE]).then(|| (breach, "size the grid with cuOccupancyMaxActiveBlocksPerMultiprocessor".into()))
+        let processors = self
+            .asked("MULTIPROCESSOR_COUNT")
+            .map(|count| format!("'s {count} multiprocessors"))
+            .unwrap_or_default();
+        let breach = format!(
+            "{} cooperative blocks, more than fit on the device{processors} at once",
+            volume(self.launch.grid?)
+        );
+        self.case.has_code(&[COOPERATIVE_LAUNCH_TOO_LARGE]).then(|| {
+            (breach, "size the grid with cuOccupancyMaxActiveBlocksPerMultiprocessor".into())
+        })
     }
 }

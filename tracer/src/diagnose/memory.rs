@@ -16,7 +16,20 @@ const GROWTH_BYTES: u64 = 1 << 20;
 const CHURNED_FREES: u64 = 256;
 
 fn sizes(groups: &[SizeGroup]) -> Option<String> {
-    let group = |it: &SizeGroup| format!("{} × {}{}", it.count, bytes(it.bytes), if it.kind == Kind::Device { "" } else if it.kind == Kind::Host { " pinned" } else { " managed" });
+    let group = |it: &SizeGroup| {
+        format!(
+            "{} × {}{}",
+            it.count,
+            bytes(it.bytes),
+            if it.kind == Kind::Device {
+                ""
+            } else if it.kind == Kind::Host {
+                " pinned"
+            } else {
+                " managed"
+            }
+        )
+    };
     (!groups.is_empty()).then(|| listed(groups.iter().map(group), 4))
 }
 
@@ -24,69 +37,137 @@ pub fn out_of_memory(case: &Case) -> Option<Draft> {
     let situation = case.has_code(&[OUT_OF_MEMORY]).then_some(&case.failure.situation)?;
     let Subject { model, process } = case.subject;
     let is_host = case.call.meaning() == Meaning::AllocateHost;
-    let request = case.call.bytes().filter(|_| case.call.meaning().is_allocation() && case.call.meaning() != Meaning::AllocateArray);
+    let request = case.call.bytes().filter(|_| {
+        case.call.meaning().is_allocation() && case.call.meaning() != Meaning::AllocateArray
+    });
     let message = match request {
-        Some(request) => format!("a request for {} of {} memory failed", bytes(request), if is_host { "pinned host" } else { "device" }),
+        Some(request) => format!(
+            "a request for {} of {} memory failed",
+            bytes(request),
+            if is_host { "pinned host" } else { "device" }
+        ),
         None => format!("{} ran out of memory", case.call.name),
     };
     let candidates = model.host.candidates(&process.view, case.failure.setting.location.device);
-    let samples = if situation.sample.is_empty() { &process.samples.latest } else { &situation.sample };
-    let sample = samples.iter().find(|sample| !is_host && matches!(candidates[..], [only] if only.index == sample.index));
-    let usage = |it: &DeviceSample| format!("{} in all, of which {} was in use", bytes(it.total_bytes), bytes(it.used_bytes));
-    let others = sample.filter(|it| it.process_bytes.is_some() && !it.others.is_empty()).map(|it| listed(it.others.iter().map(|(pid, held)| format!("{} in process {pid}", bytes(*held))), 4));
-    let live = model.traced_all(process, Meaning::is_memory).then(|| match process.attached_late() {
-        true => format!("{} allocated since the attach, and whatever came before", bytes(situation.live_bytes)),
-        false => bytes(situation.live_bytes),
-    });
+    let samples =
+        if situation.sample.is_empty() { &process.samples.latest } else { &situation.sample };
+    let sample = samples
+        .iter()
+        .find(|sample| !is_host && matches!(candidates[..], [only] if only.index == sample.index));
+    let usage = |it: &DeviceSample| {
+        format!("{} in all, of which {} was in use", bytes(it.total_bytes), bytes(it.used_bytes))
+    };
+    let others =
+        sample.filter(|it| it.process_bytes.is_some() && !it.others.is_empty()).map(|it| {
+            listed(
+                it.others.iter().map(|(pid, held)| format!("{} in process {pid}", bytes(*held))),
+                4,
+            )
+        });
+    let live =
+        model.traced_all(process, Meaning::is_memory).then(|| match process.attached_late() {
+            true => format!(
+                "{} allocated since the attach, and whatever came before",
+                bytes(situation.live_bytes)
+            ),
+            false => bytes(situation.live_bytes),
+        });
     let fix = match sample {
-        Some(sample) if request > Some(sample.total_bytes) => "that is more than the whole device: check how the size is computed",
+        Some(sample) if request > Some(sample.total_bytes) => {
+            "that is more than the whole device: check how the size is computed"
+        }
         _ if others.is_some() => "use less, or move the other processes off this GPU",
         _ => "free what is no longer needed, or work in smaller batches",
     };
-    let draft = Draft::new("out-of-memory", message).with_any("live on the device", live).with_any("the most is in", sizes(&situation.live_sizes));
-    let draft = draft.with_any("by NVML, the device had", sample.map(usage)).with_any("this process held", sample.and_then(|it| it.process_bytes).map(bytes));
+    let draft = Draft::new("out-of-memory", message)
+        .with_any("live on the device", live)
+        .with_any("the most is in", sizes(&situation.live_sizes));
+    let draft = draft
+        .with_any("at NVML's nearest sample, the device had", sample.map(usage))
+        .with_any("this process held", sample.and_then(|it| it.process_bytes).map(bytes));
     Some(draft.with_any("others held", others).fix(fix))
 }
 
 pub fn bad_free(case: &Case) -> Option<Draft> {
-    let is_free = matches!(case.call.meaning(), Meaning::Free | Meaning::ReleasePhysical | Meaning::Unmap);
-    let handle = case.call.number(Role::Address).or(case.call.number(Role::Physical)).filter(|_| is_free && case.call.failed() && !case.has_code(&[NOT_INITIALISED]))?;
+    let is_free =
+        matches!(case.call.meaning(), Meaning::Free | Meaning::ReleasePhysical | Meaning::Unmap);
+    let handle = case
+        .call
+        .number(Role::Address)
+        .or(case.call.number(Role::Physical))
+        .filter(|_| is_free && case.call.failed() && !case.has_code(&[NOT_INITIALISED]))?;
     let (situation, name, address) = (&case.failure.situation, &case.call.name, Address(handle));
     let draft = |message| Draft::new("bad-free", message);
     let region = situation.region.filter(|_| case.call.meaning() == Meaning::Free);
     Some(match (region, situation.released.as_ref().filter(|released| released.handle == handle)) {
-        (Some(region), _) if region.start != handle => draft(format!("{name} was given {address}, which is {} bytes into an allocation", handle - region.start))
-            .with("the allocation is", format!("{} at {}", bytes(region.bytes), Address(region.start)))
-            .fix("free the address that the allocation gave"),
+        (Some(region), _) if region.start != handle => draft(format!(
+            "{name} was given {address}, which is {} bytes into an allocation",
+            handle - region.start
+        ))
+        .with("the allocation is", format!("{} at {}", bytes(region.bytes), Address(region.start)))
+        .fix("free the address that the allocation gave"),
         (Some(region), _) => {
-            let (kind, proper) = if region.kind == Kind::Host { ("host", "cuMemFreeHost, or cuMemHostUnregister if it was registered") } else { ("device", "cuMemFree, or cuMemUnmap if it was mapped") };
-            draft(format!("{name} refused {address}, which is {} of {kind} memory", bytes(region.bytes))).fix(format!("release it with the function that matches its allocation: {proper}"))
+            let (kind, proper) = if region.kind == Kind::Host {
+                ("host", "cuMemFreeHost, or cuMemHostUnregister if it was registered")
+            } else {
+                ("device", "cuMemFree, or cuMemUnmap if it was mapped")
+            };
+            draft(format!(
+                "{name} refused {address}, which is {} of {kind} memory",
+                bytes(region.bytes)
+            ))
+            .fix(format!("release it with the function that matches its allocation: {proper}"))
         }
-        (None, Some(released)) => draft(format!("{address} was freed twice")).with("first freed by", release_text(case, released)).fix("free it once; two owners may share the pointer"),
-        _ if case.subject.process.attached_late() => draft(format!("{name} refused {address}")).with("what it is", "not known: it was not allocated since the attach").fix("trace from the start to see where it came from"),
-        _ => draft(format!("{name} refused {address}, which is no live allocation that was traced")).fix("check that the driver allocated it; memory from malloc is freed with free"),
+        (None, Some(released)) => draft(format!("{address} was freed twice"))
+            .with("first freed by", release_text(case, released))
+            .fix("free it once; two owners may share the pointer"),
+        _ if case.subject.process.attached_late() => draft(format!("{name} refused {address}"))
+            .with("what it is", "not known: it was not allocated since the attach")
+            .fix("trace from the start to see where it came from"),
+        _ => {
+            draft(format!("{name} refused {address}, which is no live allocation that was traced"))
+                .fix("check that the driver allocated it; memory from malloc is freed with free")
+        }
     })
 }
 
 /// The rise of the level's floor, if that rises all along and does not flatten as a cache's does.
 fn steady_rise(series: &Series) -> Option<u64> {
     let lows: Vec<u64> = series.points().map(|(_, point)| point.lowest).collect();
-    let part = |index: usize| lows.get(index * lows.len() / PARTS..(index + 1) * lows.len() / PARTS)?.iter().min().copied();
+    let part = |index: usize| {
+        lows.get(index * lows.len() / PARTS..(index + 1) * lows.len() / PARTS)?
+            .iter()
+            .min()
+            .copied()
+    };
     let floors: Vec<u64> = (0..PARTS).map(part).collect::<Option<_>>()?;
     let rises = floors[1..].windows(2).all(|pair| pair[1] > pair[0]);
     let keeps_pace = rises && floors[7] - floors[5] >= (floors[3] - floors[1]) / 2;
-    keeps_pace.then(|| lows[lows.len() - 1].max(floors[7]) - floors[1].min(lows[0])).filter(|rise| *rise >= GROWTH_BYTES)
+    keeps_pace
+        .then(|| lows[lows.len() - 1].max(floors[7]) - floors[1].min(lows[0]))
+        .filter(|rise| *rise >= GROWTH_BYTES)
 }
 
 pub fn growth(subject: Subject) -> Vec<Draft> {
     let Subject { model, process } = subject;
     let progress = &process.progress;
-    let span_ns = progress.by_time.points().map(|(ns, _)| ns).fold((u64::MAX, 0), |(first, last), ns| (first.min(ns), last.max(ns)));
+    let span_ns = progress
+        .by_time
+        .points()
+        .map(|(ns, _)| ns)
+        .fold((u64::MAX, 0), |(first, last), ns| (first.min(ns), last.max(ns)));
     let span_ns = span_ns.1.saturating_sub(span_ns.0);
     let rise = match progress.launches {
-        _ if model.lost.contains_key("memory") || !model.traced_all(process, Meaning::is_memory) => None,
-        0 if span_ns >= GROWTH_NS => steady_rise(&progress.by_time).map(|rise| (rise, duration(span_ns))),
-        GROWTH_LAUNCHES.. => steady_rise(&progress.by_launch).map(|rise| (rise, counted(progress.launches, "launch"))),
+        _ if model.lost.contains_key("memory")
+            || !model.traced_all(process, Meaning::is_memory) =>
+        {
+            None
+        }
+        0 if span_ns >= GROWTH_NS => {
+            steady_rise(&progress.by_time).map(|rise| (rise, duration(span_ns)))
+        }
+        GROWTH_LAUNCHES.. => steady_rise(&progress.by_launch)
+            .map(|rise| (rise, counted(progress.launches, "launch"))),
         _ => None,
     };
     let draft = |(rise, span)| {
@@ -100,8 +181,11 @@ pub fn growth(subject: Subject) -> Vec<Draft> {
 
 pub fn churn(subject: Subject) -> Vec<Draft> {
     let churn = &subject.process.memory.churn;
-    let message = format!("{} were freed within a second of being made", counted(churn.count, "allocation"));
+    let message =
+        format!("{} were freed within a second of being made", counted(churn.count, "allocation"));
     let draft = Draft::new("alloc-churn", message).severity(Severity::Warning).count(churn.count);
-    let draft = draft.with("allocating and freeing took", duration(churn.total_ns)).with("the latest was", bytes(churn.latest_bytes));
+    let draft = draft
+        .with("allocating and freeing took", duration(churn.total_ns))
+        .with("the latest was", bytes(churn.latest_bytes));
     Vec::from_iter((churn.count >= CHURNED_FREES).then(|| draft.fix("keep the buffers, or use a pool (cuMemAllocAsync); a plain free may wait for the device")))
 }

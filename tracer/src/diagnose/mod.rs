@@ -5,12 +5,12 @@ mod case;
 mod handles;
 mod images;
 mod limits;
-mod memory;
-mod streams;
 mod links;
 mod lookups;
+mod memory;
 mod process;
 mod recovery;
+mod streams;
 mod waste;
 
 use crate::event::{Finding, LogSource, Severity};
@@ -57,7 +57,10 @@ const PROCESS_RULES: &[fn(Subject) -> Vec<Draft>] = &[
     links::output_freed,
     waste::slow_jit,
     waste::repeated_load,
-    waste::module_leak, memory::growth, memory::churn, streams::stalled_calls,
+    waste::module_leak,
+    memory::growth,
+    memory::churn,
+    streams::stalled_calls,
 ];
 
 pub fn findings(model: &Model) -> Vec<Finding> {
@@ -97,7 +100,12 @@ fn with_calls(mut draft: Draft, cases: &[Case]) -> Draft {
             LogSource::RecompiledByDriver => "the driver, asked again, says",
             LogSource::RecompiledByPtxas => "ptxas says",
         };
-        draft = draft.with(label, &log.text);
+        // The driver ends many lines with the same advice to pass a log buffer.
+        let lines = log
+            .text
+            .lines()
+            .map(|line| line.split(", to get more information").next().unwrap_or(line));
+        draft = draft.with(label, lines.collect::<Vec<_>>().join("\n"));
     }
     draft.count = cases.iter().map(|case| case.failure.count).sum();
     let repeats = if draft.count > 1 {

@@ -212,7 +212,9 @@ pub fn call_failed(case: &Case) -> Option<Draft> {
         NOT_INITIALISED if case.call.meaning() != Meaning::Initialise => {
             draft.fix("call cuInit first")
         }
-        INVALID_VALUE if case.call.meaning().is_allocation() && case.call.bytes() == Some(0) => draft.fix("ask for at least one byte"),
+        INVALID_VALUE if case.call.meaning().is_allocation() && case.call.bytes() == Some(0) => {
+            draft.fix("ask for at least one byte")
+        }
         INVALID_DEVICE => {
             let draft = draft.with_any(
                 "the process has",

@@ -15,7 +15,12 @@ pub fn made_good(case: &Case) -> Option<String> {
         return None;
     }
     // An address that is freed later has been given out again; that mends nothing.
-    if let Some(retry) = case.failure.retry.as_ref().filter(|_| meaning != Meaning::Free || !case.has_code(&[INVALID_VALUE])) {
+    if let Some(retry) = case
+        .failure
+        .retry
+        .as_ref()
+        .filter(|_| meaning != Meaning::Free || !case.has_code(&[INVALID_VALUE]))
+    {
         return Some(brief(retry));
     }
     match meaning {
@@ -129,7 +134,7 @@ fn found_later(case: &Case) -> Option<String> {
     Some(format!("finding it in module {id}"))
 }
 
-/// An allocator that backs off, or a tuner that tries a kernel in another shape.
+/// An allocator that backs off or asks for another kind, or a tuner that tries a kernel in another shape.
 fn went_on_with_less(case: &Case) -> Option<String> {
     let next = case.failure.next_success.as_ref()?;
     let is_stand_in = match (&case.call.launch, &next.launch) {
@@ -139,9 +144,12 @@ fn went_on_with_less(case: &Case) -> Option<String> {
                 && failed.grid.is_some_and(|grid| !grid.contains(&0))
                 && !case.has_code(&STICKY)
         }
+        _ if case.has_code(&[OUT_OF_MEMORY]) => {
+            next.interpret().bytes()? >= case.failure.latest_bytes? / 2
+        }
+        // PyTorch finds out which kinds of shareable handle it may have by asking for each.
         _ => {
-            case.has_code(&[OUT_OF_MEMORY])
-                && next.interpret().bytes()? >= case.failure.latest_bytes? / 2
+            next.name == case.call.name && next.interpret().bytes()? == case.failure.latest_bytes?
         }
     };
     is_stand_in.then(|| brief(next))

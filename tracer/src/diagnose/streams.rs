@@ -10,26 +10,41 @@ use indexmap::IndexMap;
 use smol_str::SmolStr;
 
 fn kernel_list(kernels: &[Option<SmolStr>]) -> Option<String> {
-    let name = |symbol: &Option<SmolStr>| symbol.as_deref().map_or("(not known)".into(), |symbol| shortened(&short_name(symbol), 100));
+    let name = |symbol: &Option<SmolStr>| {
+        symbol.as_deref().map_or("(not known)".into(), |symbol| shortened(&short_name(symbol), 100))
+    };
     (!kernels.is_empty()).then(|| listed(kernels.iter().map(name), 8))
 }
 
 pub fn sticky_error(case: &Case) -> Option<Draft> {
     let suspects = case.has_code(&STICKY).then_some(&case.failure.situation.unfinished)?;
-    let is_late = case.subject.process.attached_late() || case.subject.model.lost.contains_key("launch");
+    let is_late =
+        case.subject.process.attached_late() || case.subject.model.lost.contains_key("launch");
     let culprit = match &suspects[..] {
         [Some(only)] if !is_late => format!("the kernel {}", shortened(&short_name(only), 120)),
         _ => "work on the GPU".into(),
     };
-    let draft = Draft::new("sticky-error", format!("{culprit} failed with {}, which leaves the context unusable", case.call.outcome()));
-    let launched = kernel_list(suspects).map_or("none".into(), |list| format!("{list} (latest first)"));
-    let draft = draft.with("launched since the last clean sync", launched).with_any("also possible", is_late.then_some("launches that were not seen"));
+    let draft = Draft::new(
+        "sticky-error",
+        format!("{culprit} failed with {}, which leaves the context unusable", case.call.outcome()),
+    );
+    let launched = kernel_list(suspects).map_or("none".into(), |list| {
+        if suspects.len() > 1 { format!("{list} (latest first)") } else { list }
+    });
+    let draft = draft
+        .with("launched since the last clean sync", launched)
+        .with_any("also possible", is_late.then_some("launches that were not seen"));
     Some(draft.fix("the call that reports it is not the cause: run with CUDA_LAUNCH_BLOCKING=1 for the kernel, or under compute-sanitizer for the line"))
 }
 
 pub fn has_broken_capture(case: &Case) -> bool {
-    let spoiled_it = case.failure.consequences.keys().any(|(_, result)| result.to_lowercase().contains("invalidated"));
-    case.call.code.is_some_and(is_capture_error) && case.failure.setting.capture.is_some() || spoiled_it
+    let spoiled_it = case
+        .failure
+        .consequences
+        .keys()
+        .any(|(_, result)| result.to_lowercase().contains("invalidated"));
+    case.call.code.is_some_and(is_capture_error) && case.failure.setting.capture.is_some()
+        || spoiled_it
 }
 
 pub fn capture_broken(case: &Case) -> Option<Draft> {
@@ -37,35 +52,83 @@ pub fn capture_broken(case: &Case) -> Option<Draft> {
     let capture = case.failure.setting.capture;
     let is_other_thread = capture.is_some_and(|(_, tid)| tid != case.call.tid);
     let (message, fix) = match case.call.meaning() {
-        _ if case.has_code(&[CAPTURE_INVALIDATED]) => ("a stream capture was broken by a call that was not traced".into(), "trace with --calls all to see which"),
-        Meaning::BeginCapture => (format!("{} could not begin a stream capture", case.call.name), "capture on a stream of your own, not the legacy default one"),
-        Meaning::EndCapture => (format!("a stream capture could not be ended: {}", case.call.outcome()), "join every forked stream back with an event, and end the capture on the stream and thread that began it"),
-        _ if is_other_thread => (format!("{} on thread {} broke another thread's stream capture", case.call.name, case.call.tid), "keep that thread quiet during the capture, or capture in thread-local mode"),
-        meaning if meaning.is_allocation() => (format!("{} broke a stream capture", case.call.name), "allocate before the capture, or with cuMemAllocAsync; a warm-up run often does it"),
-        _ => (format!("{} broke a stream capture", case.call.name), "move it out of the capture: nothing may wait for, query or free captured work"),
+        _ if case.has_code(&[CAPTURE_INVALIDATED]) => (
+            "a stream capture was broken by a call that was not traced".into(),
+            "trace with --calls all to see which",
+        ),
+        Meaning::BeginCapture => (
+            format!("{} could not begin a stream capture", case.call.name),
+            "capture on a stream of your own, not the legacy default one",
+        ),
+        Meaning::EndCapture => (
+            format!("a stream capture could not be ended: {}", case.call.outcome()),
+            "join every forked stream back with an event, and end the capture on the stream and thread that began it",
+        ),
+        _ if is_other_thread => (
+            format!(
+                "{} on thread {} broke another thread's stream capture",
+                case.call.name, case.call.tid
+            ),
+            "keep that thread quiet during the capture, or capture in thread-local mode",
+        ),
+        meaning if meaning.is_allocation() => (
+            format!("{} broke a stream capture", case.call.name),
+            "allocate before the capture, or with cuMemAllocAsync; a warm-up run often does it",
+        ),
+        _ => (
+            format!("{} broke a stream capture", case.call.name),
+            "move it out of the capture: nothing may wait for, query or free captured work",
+        ),
     };
-    let began = capture.map(|(stream, tid)| format!("on stream {}, by thread {tid}", Address(stream.0)));
+    let began =
+        capture.map(|(stream, tid)| format!("on stream {}, by thread {tid}", Address(stream.0)));
     Some(Draft::new("capture-broken", message).with_any("the capture began", began).fix(fix))
 }
 
 pub fn stalled_calls(subject: Subject) -> Vec<Draft> {
     let Subject { model, process } = subject;
-    let until_ns = process.about.as_ref().filter(|_| process.has_exited()).map_or(model.duration_ns(), |exit| exit.ts_ns);
+    let until_ns = process
+        .about
+        .as_ref()
+        .filter(|_| process.has_exited())
+        .map_or(model.duration_ns(), |exit| exit.ts_ns);
     // A thread that went on, or that ended before its process, left its call at an unknown time.
-    let was_stuck = |call: &&Call| call.ended != Some(Ending::Unobserved) && (call.ended != Some(Ending::Died) || process.has_exited());
-    let stuck = process.unreturned.iter().chain(process.open.values()).filter(was_stuck).map(|call| (call, until_ns.saturating_sub(call.ts_ns)));
+    let was_stuck = |call: &&Call| {
+        call.ended != Some(Ending::Unobserved)
+            && (call.ended != Some(Ending::Died) || process.has_exited())
+    };
+    let stuck = process
+        .unreturned
+        .iter()
+        .chain(process.open.values())
+        .filter(was_stuck)
+        .map(|call| (call, until_ns.saturating_sub(call.ts_ns)));
     // Slow loads have a rule of their own, and starting the driver is always slow.
-    let is_work = |call: &&Call| !matches!(crate::api::Class::of(&call.name), crate::api::Class::Device | crate::api::Class::Context | crate::api::Class::Module | crate::api::Class::Link);
-    let slow = process.slow_calls.iter().filter(is_work).map(|call| (call, call.dur_ns.unwrap_or(0)));
+    let is_work = |call: &&Call| {
+        !matches!(
+            crate::api::Class::of(&call.name),
+            crate::api::Class::Device
+                | crate::api::Class::Context
+                | crate::api::Class::Module
+                | crate::api::Class::Link
+        )
+    };
+    let slow =
+        process.slow_calls.iter().filter(is_work).map(|call| (call, call.dur_ns.unwrap_or(0)));
     let mut groups: IndexMap<_, Vec<(&Call, u64)>> = IndexMap::new();
     for (call, ns) in stuck.filter(|(_, ns)| *ns >= STALLED_NS).chain(slow) {
         groups.entry((&call.name, call.dur_ns.is_some())).or_default().push((call, ns));
     }
     let draft = |((name, has_returned), calls): ((&SmolStr, bool), Vec<(&Call, u64)>)| {
         let (call, ns) = calls[0];
-        let how = if has_returned { format!("took {}", duration(ns)) } else { format!("had not returned after {}", duration(ns)) };
+        let how = if has_returned {
+            format!("took {}", duration(ns))
+        } else {
+            format!("had not returned after {}", duration(ns))
+        };
         let waits = !has_returned && call.interpret().meaning().is_sync();
-        let queued = kernel_list(&process.syncs.unfinished(&process.kernels, Default::default())).filter(|_| waits);
+        let queued = kernel_list(&process.syncs.unfinished(&process.kernels, Default::default()))
+            .filter(|_| waits);
         Draft::new("stalled-call", format!("{name} on thread {} {how}", call.tid))
             .severity(if has_returned { Severity::Note } else { Severity::Warning })
             .count(calls.len() as u64)

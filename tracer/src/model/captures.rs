@@ -60,7 +60,11 @@ impl Captures {
                 let stream = Stream::of(call)?;
                 self.open.insert(
                     stream,
-                    Capture { contents: Contents::default(), extends_graph: call.has(Role::Graph), tid: call.tid },
+                    Capture {
+                        contents: Contents::default(),
+                        extends_graph: call.has(Role::Graph),
+                        tid: call.tid,
+                    },
                 );
                 self.streams.insert(stream, stream);
             }

@@ -50,11 +50,26 @@ impl Copies {
         let list = |role| call.values(role).next().map_or(&[][..], Value::as_list);
         let (from, to, sizes) = (list(Role::Source), list(Role::Address), list(Role::Bytes));
         for (index, ((from, to), bytes)) in from.iter().zip(to).zip(sizes).enumerate() {
-            self.add_one(call, [from.as_u64(), to.as_u64()], bytes.as_u64(), call.dur_ns.filter(|_| index == 0), memory, from_start);
+            self.add_one(
+                call,
+                [from.as_u64(), to.as_u64()],
+                bytes.as_u64(),
+                call.dur_ns.filter(|_| index == 0),
+                memory,
+                from_start,
+            );
         }
     }
 
-    fn add_one(&mut self, call: Interpreted, ends: [Option<u64>; 2], bytes: Option<u64>, dur_ns: Option<u64>, memory: &Memory, from_start: bool) {
+    fn add_one(
+        &mut self,
+        call: Interpreted,
+        ends: [Option<u64>; 2],
+        bytes: Option<u64>,
+        dur_ns: Option<u64>,
+        memory: &Memory,
+        from_start: bool,
+    ) {
         let kinds = ends.map(|address| Some(memory.region(address?)?.kind));
         let by_address = |end: usize| match kinds[end] {
             Some(Kind::Device) => Some(Side::Device),
@@ -64,16 +79,19 @@ impl Copies {
             _ => None,
         };
         let [from, to] = stated_sides(call);
-        let (direction, host_end) = match (from.or_else(|| by_address(0)), to.or_else(|| by_address(1))) {
-            _ if call.meaning() == Meaning::Memset => (Direction::Memset, None),
-            (Some(Side::Host), Some(Side::Device)) => (Direction::HostToDevice, Some(0)),
-            (Some(Side::Device), Some(Side::Host)) => (Direction::DeviceToHost, Some(1)),
-            (Some(Side::Device), Some(Side::Device)) => (Direction::DeviceToDevice, None),
-            (Some(Side::Host), Some(Side::Host)) => (Direction::HostToHost, None),
-            _ => (Direction::Unknown, None),
-        };
+        let (direction, host_end) =
+            match (from.or_else(|| by_address(0)), to.or_else(|| by_address(1))) {
+                _ if call.meaning() == Meaning::Memset => (Direction::Memset, None),
+                (Some(Side::Host), Some(Side::Device)) => (Direction::HostToDevice, Some(0)),
+                (Some(Side::Device), Some(Side::Host)) => (Direction::DeviceToHost, Some(1)),
+                (Some(Side::Device), Some(Side::Device)) => (Direction::DeviceToDevice, None),
+                (Some(Side::Host), Some(Side::Host)) => (Direction::HostToHost, None),
+                _ => (Direction::Unknown, None),
+            };
         let copied = self.0.entry(direction).or_default();
-        let add = |total: &mut u64, amount: Option<u64>| *total = total.saturating_add(amount.unwrap_or(0));
+        let add = |total: &mut u64, amount: Option<u64>| {
+            *total = total.saturating_add(amount.unwrap_or(0))
+        };
         copied.count += 1;
         copied.unsized_count += u64::from(bytes.is_none());
         add(&mut copied.bytes, bytes);
@@ -95,11 +113,15 @@ fn stated_sides(call: Interpreted) -> [Option<Side>; 2] {
         _ => {
             // Two memory types, or one name such as `hipMemcpyHostToDevice`.
             let names: Vec<_> = call.values(Role::Kind).filter_map(Value::as_text).collect();
-            let mut sides = names.iter().flat_map(|name| name.split("To")).map(str::to_lowercase).map(|name| match () {
-                _ if name.contains("host") => Some(Side::Host),
-                _ if name.contains("device") || name.contains("array") => Some(Side::Device),
-                _ => None,
-            });
+            let mut sides = names
+                .iter()
+                .flat_map(|name| name.split("To"))
+                .map(str::to_lowercase)
+                .map(|name| match () {
+                    _ if name.contains("host") => Some(Side::Host),
+                    _ if name.contains("device") || name.contains("array") => Some(Side::Device),
+                    _ => None,
+                });
             [sides.next().flatten(), sides.next().flatten()]
         }
     }

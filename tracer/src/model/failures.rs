@@ -105,7 +105,13 @@ impl Failures {
         }
     }
 
-    pub(super) fn failed(&mut self, call: Interpreted, setting: Setting, images: &Images, look: impl FnOnce(&Setting) -> Situation) {
+    pub(super) fn failed(
+        &mut self,
+        call: Interpreted,
+        setting: Setting,
+        images: &Images,
+        look: impl FnOnce(&Setting) -> Situation,
+    ) {
         let subject = if self.all.len() < MAX_DISTINCT {
             subject(call, &setting, images)
         } else {
@@ -114,9 +120,10 @@ impl Failures {
         let key = (call.name.clone(), call.code, subject);
         let cause =
             self.recent.iter().rev().find(|index| follows_from(call, &setting, &self.all[**index]));
-        if let Some(cause) =
-            cause.copied().filter(|cause| self.all.get_index_of(&key) != Some(*cause) || call.code.is_some_and(|it| STICKY.contains(&it)))
-        {
+        if let Some(cause) = cause.copied().filter(|cause| {
+            self.all.get_index_of(&key) != Some(*cause)
+                || call.code.is_some_and(|it| STICKY.contains(&it))
+        }) {
             *self.all[cause]
                 .consequences
                 .entry((call.name.clone(), call.outcome()))
@@ -155,7 +162,16 @@ impl Failures {
 /// What makes two failures of one function with one code different failures.
 fn subject(call: Interpreted, setting: &Setting, images: &Images) -> String {
     let image = || images.get(setting.image?)?.identity();
-    let launch = || call.launch.as_ref().map(|launch| format!("{:?} {:?} {:?}", launch.kernel, launch.block, launch.grid.map(|it| it.map(|n| n.min(1) + u32::from(n > 65535)))));
+    let launch = || {
+        call.launch.as_ref().map(|launch| {
+            format!(
+                "{:?} {:?} {:?}",
+                launch.kernel,
+                launch.block,
+                launch.grid.map(|it| it.map(|n| n.min(1) + u32::from(n > 65535)))
+            )
+        })
+    };
     match call.meaning() {
         _ if matches!(call.code, Some(NOT_INITIALISED | DEINITIALISED | INVALID_CONTEXT)) => None,
         Meaning::Free => Some(format!("{:?}", call.number(Role::Address))),
@@ -191,16 +207,28 @@ fn follows_from(call: Interpreted, setting: &Setting, cause: &Failure) -> bool {
     let is_same_link = cause.setting.link.is_some() && cause.setting.link == setting.link;
     let has_broken_capture = cause.consequences.keys().any(|(name, _)| name.contains("EndCapture"));
     match earlier.meaning() {
-        _ if has_broken_capture && is_refused && (is_null(Role::Graph) || is_null(Role::Executable)) => true,
+        _ if has_broken_capture
+            && is_refused
+            && (is_null(Role::Graph) || is_null(Role::Executable)) =>
+        {
+            true
+        }
         // What is done in a broken capture fails too, each call in its own way.
-        _ if earlier.code.is_some_and(is_capture_error) && is_capture_error(code) && !has_broken_capture => true,
+        _ if earlier.code.is_some_and(is_capture_error)
+            && is_capture_error(code)
+            && !has_broken_capture =>
+        {
+            true
+        }
         _ if earlier.code == Some(code)
             && (STICKY.contains(&code) || code == DEINITIALISED || code == STUB_LIBRARY) =>
         {
             true
         }
         _ if code == CAPTURE_INVALIDATED => cause.setting.capture.is_some(),
-        Meaning::Instantiate | Meaning::EndCapture if is_refused => is_null(Role::Executable) || is_null(Role::Graph),
+        Meaning::Instantiate | Meaning::EndCapture if is_refused => {
+            is_null(Role::Executable) || is_null(Role::Graph)
+        }
         Meaning::Initialise => {
             earlier.code == Some(code)
                 || matches!(code, NOT_INITIALISED | INVALID_CONTEXT | INVALID_DEVICE)

@@ -26,7 +26,9 @@ impl<T> Handles<T> {
 
     /// Releases every object that is `doomed` and was acquired by `entered_ns`.
     pub fn release_all(&mut self, entered_ns: u64, doomed: impl Fn(&T) -> bool) -> Vec<T> {
-        let released = self.0.extract_if(.., |_, (acquired_ns, object)| *acquired_ns <= entered_ns && doomed(object));
+        let released = self.0.extract_if(.., |_, (acquired_ns, object)| {
+            *acquired_ns <= entered_ns && doomed(object)
+        });
         released.map(|(_, (_, object))| object).collect()
     }
 

@@ -1,8 +1,8 @@
 //! Launches per kernel.
 
+use super::Location;
 use super::captures::Stream;
 use super::histogram::Histogram;
-use super::Location;
 use crate::event::{Interpreted, Launch};
 use indexmap::IndexMap;
 use smol_str::SmolStr;
@@ -55,7 +55,9 @@ impl Kernel {
         self.total_ns = self.total_ns.saturating_add(call.dur_ns.unwrap_or(0));
         self.durations.add(call.dur_ns.unwrap_or(0));
         self.queued(call, location, 1);
-        let Some(&Launch { grid, block, cluster, shared_bytes, .. }) = call.launch.as_ref() else { return };
+        let Some(&Launch { grid, block, cluster, shared_bytes, .. }) = call.launch.as_ref() else {
+            return;
+        };
         let shape = Shape { grid, block, cluster, shared_bytes };
         match self.shapes.iter().position(|(own, _)| *own == shape) {
             Some(index) => self.shapes[index].1 += 1,
@@ -66,8 +68,17 @@ impl Kernel {
     pub(super) fn queued(&mut self, call: Interpreted, location: Location, runs: u64) {
         let (stream, latest_ns) = (Stream::of(call), call.end_ns());
         match self.streams.iter().position(|own| own.stream == stream && own.location == location) {
-            Some(index) => self.streams[index] = StreamUse { runs: self.streams[index].runs.saturating_add(runs), latest_ns, stream, location },
-            None if self.streams.len() < MAX_VARIANTS => self.streams.push(StreamUse { stream, location, runs, latest_ns }),
+            Some(index) => {
+                self.streams[index] = StreamUse {
+                    runs: self.streams[index].runs.saturating_add(runs),
+                    latest_ns,
+                    stream,
+                    location,
+                }
+            }
+            None if self.streams.len() < MAX_VARIANTS => {
+                self.streams.push(StreamUse { stream, location, runs, latest_ns })
+            }
             None => self.elsewhere_ns = Some(latest_ns),
         }
     }

@@ -3,8 +3,8 @@
 use super::contexts::{Destroyed, Location};
 use super::gauge::Gauge;
 use super::handles::Handles;
-use crate::api::{Meaning, Role};
 use super::series::Series;
+use crate::api::{Meaning, Role};
 use crate::event::{Interpreted, Value};
 use foldhash::HashMap;
 use std::collections::{BTreeMap, VecDeque};
@@ -16,7 +16,9 @@ const SHORT_LIFE_NS: u64 = 1_000_000_000;
 /// Of an array's flags: its memory is mapped later.
 const SPARSE_OR_DEFERRED: u64 = 0x40 | 0x80;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, schemars::JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, schemars::JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     Device,
@@ -109,7 +111,13 @@ impl Memory {
     pub fn apply(&mut self, call: Interpreted, location: Location) -> Option<()> {
         let allocation = |kind| {
             let bytes = call.bytes()?.try_into().ok()?;
-            Some(Allocation { bytes, kind, location, dies_with_context: !call.has(Role::Stream), is_array: false })
+            Some(Allocation {
+                bytes,
+                kind,
+                location,
+                dies_with_context: !call.has(Role::Stream),
+                is_array: false,
+            })
         };
         match call.meaning() {
             Meaning::AllocateDevice => self.allocate(call, allocation(Kind::Device)?),
@@ -118,10 +126,21 @@ impl Memory {
             Meaning::AllocateArray => {
                 let bytes = array_bytes(call).and_then(|bytes| bytes.try_into().ok());
                 self.unsized_arrays += u64::from(bytes.is_none());
-                self.allocate(call, Allocation { bytes: bytes?, kind: Kind::Device, location, dies_with_context: true, is_array: true });
+                self.allocate(
+                    call,
+                    Allocation {
+                        bytes: bytes?,
+                        kind: Kind::Device,
+                        location,
+                        dies_with_context: true,
+                        is_array: true,
+                    },
+                );
             }
             Meaning::Import => self.imports += 1,
-            Meaning::LookUpSymbol => _ = self.foreign.insert(call.handle(Role::Address)?, call.bytes().unwrap_or(1)),
+            Meaning::LookUpSymbol => {
+                _ = self.foreign.insert(call.handle(Role::Address)?, call.bytes().unwrap_or(1))
+            }
             Meaning::Free => self.free(call)?,
             Meaning::CreatePhysical => {
                 let is_host =
@@ -164,23 +183,48 @@ impl Memory {
 
     /// The allocation, mapping or variable that holds `address`.
     pub fn region(&self, address: u64) -> Option<Region> {
-        let region = |start, it: &Allocation| Region { start, bytes: it.bytes as u64, kind: it.kind };
-        let allocated = self.by_address.at_or_below(address).filter(|(_, it)| !it.is_array).map(|(start, it)| region(start, it));
-        let mapped = self.mapped.range(..=address).next_back().and_then(|(start, (id, _))| Some(region(*start, &self.physical.get(id)?.allocation)));
-        let foreign = self.foreign.range(..=address).next_back().map(|(start, bytes)| Region { start: *start, bytes: *bytes, kind: Kind::Device });
-        [allocated, mapped, foreign].into_iter().flatten().find(|region| address - region.start < region.bytes)
+        let region =
+            |start, it: &Allocation| Region { start, bytes: it.bytes as u64, kind: it.kind };
+        let allocated = self
+            .by_address
+            .at_or_below(address)
+            .filter(|(_, it)| !it.is_array)
+            .map(|(start, it)| region(start, it));
+        let mapped =
+            self.mapped.range(..=address).next_back().and_then(|(start, (id, _))| {
+                Some(region(*start, &self.physical.get(id)?.allocation))
+            });
+        let foreign = self.foreign.range(..=address).next_back().map(|(start, bytes)| Region {
+            start: *start,
+            bytes: *bytes,
+            kind: Kind::Device,
+        });
+        [allocated, mapped, foreign]
+            .into_iter()
+            .flatten()
+            .find(|region| address - region.start < region.bytes)
     }
 
     /// Those that hold the most come first.
     pub fn live_by_size(&self, limit: usize) -> Vec<SizeGroup> {
         let mut groups: HashMap<(Kind, i64), SizeGroup> = HashMap::default();
-        let physical = self.physical.values().map(|physical| (physical.created_ns, physical.allocation));
-        for (ts_ns, Allocation { kind, bytes, .. }) in self.by_address.values().copied().chain(physical) {
-            let group = groups.entry((kind, bytes)).or_insert(SizeGroup { kind, bytes: bytes as u64, count: 0, oldest_ns: ts_ns });
+        let physical =
+            self.physical.values().map(|physical| (physical.created_ns, physical.allocation));
+        for (ts_ns, Allocation { kind, bytes, .. }) in
+            self.by_address.values().copied().chain(physical)
+        {
+            let group = groups.entry((kind, bytes)).or_insert(SizeGroup {
+                kind,
+                bytes: bytes as u64,
+                count: 0,
+                oldest_ns: ts_ns,
+            });
             (group.count, group.oldest_ns) = (group.count + 1, group.oldest_ns.min(ts_ns));
         }
         let mut groups: Vec<SizeGroup> = groups.into_values().collect();
-        groups.sort_unstable_by_key(|group| std::cmp::Reverse((group.bytes.saturating_mul(group.count), group.bytes, group.kind)));
+        groups.sort_unstable_by_key(|group| {
+            std::cmp::Reverse((group.bytes.saturating_mul(group.count), group.bytes, group.kind))
+        });
         groups.truncate(limit);
         groups
     }
@@ -219,7 +263,9 @@ impl Memory {
 
     fn free(&mut self, call: Interpreted) -> Option<()> {
         let (address, entered_ns) = (call.handle(Role::Address)?, call.ts_ns);
-        let is_short_lived = self.by_address.at(address, entered_ns.saturating_sub(SHORT_LIFE_NS)).is_none() || entered_ns < SHORT_LIFE_NS;
+        let is_short_lived =
+            self.by_address.at(address, entered_ns.saturating_sub(SHORT_LIFE_NS)).is_none()
+                || entered_ns < SHORT_LIFE_NS;
         if let Some(freed) = self.by_address.release(address, entered_ns) {
             self.count(entered_ns, freed, -1);
             if is_short_lived && freed.dies_with_context {
@@ -248,7 +294,10 @@ impl Memory {
             self.physical.entry(former).and_modify(|physical| physical.retains = 0);
             self.free_if_unused(former, call.end_ns());
         }
-        self.physical.insert(self.physical_count, Physical { allocation, created_ns: call.end_ns(), retains: 1, mappings: 0 });
+        self.physical.insert(
+            self.physical_count,
+            Physical { allocation, created_ns: call.end_ns(), retains: 1, mappings: 0 },
+        );
         self.count(call.end_ns(), allocation, 1);
     }
 
@@ -294,14 +343,25 @@ fn array_bytes(call: Interpreted) -> Option<u64> {
         return Some(0);
     }
     let format = description.get("Format")?.as_text()?;
-    let widths = [("SIGNED_INT8", 1), ("SIGNED_INT16", 2), ("FORMAT_HALF", 2), ("SIGNED_INT32", 4), ("FORMAT_FLOAT", 4)];
+    let widths = [
+        ("SIGNED_INT8", 1),
+        ("SIGNED_INT16", 2),
+        ("FORMAT_HALF", 2),
+        ("SIGNED_INT32", 4),
+        ("FORMAT_FLOAT", 4),
+    ];
     let (_, channel_bytes) = widths.into_iter().find(|(name, _)| format.ends_with(name))?;
     let element_bytes = number("NumChannels")?.checked_mul(channel_bytes)?;
     // Layers and the faces of a cube are not halved from one level to the next.
     let is_layered = number("Flags").is_some_and(|flags| flags & (0x1 | 0x4) != 0);
     let level = |level: u64| {
-        let size = |name, halves: bool| (number(name).unwrap_or(1) >> if halves { level } else { 0 }).max(1);
-        [size("Width", true), size("Height", true), size("Depth", !is_layered)].into_iter().try_fold(element_bytes, u64::checked_mul)
+        let size = |name, halves: bool| {
+            (number(name).unwrap_or(1) >> if halves { level } else { 0 }).max(1)
+        };
+        [size("Width", true), size("Height", true), size("Depth", !is_layered)]
+            .into_iter()
+            .try_fold(element_bytes, u64::checked_mul)
     };
-    (0..call.bytes().unwrap_or(1).clamp(1, 32)).try_fold(0u64, |total, index| total.checked_add(level(index)?))
+    (0..call.bytes().unwrap_or(1).clamp(1, 32))
+        .try_fold(0u64, |total, index| total.checked_add(level(index)?))
 }

@@ -2,18 +2,13 @@
 //! names, and grows with live objects rather than with calls.
 
 pub mod captures;
-pub mod copies;
-mod histogram;
-pub mod samples;
-pub mod series;
-pub mod situation;
-pub mod syncs;
-mod tombstones;
 mod contexts;
+pub mod copies;
 pub mod failures;
 mod gauge;
 mod graphs;
 mod handles;
+mod histogram;
 mod history;
 mod images;
 pub mod kernels;
@@ -22,6 +17,11 @@ pub mod machine;
 pub mod memory;
 pub mod modules;
 mod process;
+pub mod samples;
+pub mod series;
+pub mod situation;
+pub mod syncs;
+mod tombstones;
 
 pub use contexts::Location;
 pub use images::Images;

@@ -140,7 +140,11 @@ impl Modules {
     }
 
     fn functions(&self, id: u64) -> impl Iterator<Item = (u64, SmolStr)> {
-        self.all.get(id).into_iter().flat_map(|module| &module.kernels).map(|(symbol, handle)| (*handle, symbol.clone()))
+        self.all
+            .get(id)
+            .into_iter()
+            .flat_map(|module| &module.kernels)
+            .map(|(symbol, handle)| (*handle, symbol.clone()))
     }
 
     /// Unloads what `destroyed` held, or everything. Gives the functions that are now stale.

@@ -1,21 +1,21 @@
 //! One process: sends each call to the parts of the model that it concerns.
 
-use super::{Images, Location};
 use super::captures::Captures;
 use super::contexts::Contexts;
-use super::failures::{Failures, Setting};
 use super::copies::Copies;
-use super::samples::Samples;
-use super::series::Progress;
-use super::situation::Situation;
-use super::syncs::Syncs;
-use super::tombstones::Tombstones;
+use super::failures::{Failures, Setting};
 use super::graphs::{Contents, Graphs};
 use super::kernels::Kernels;
 use super::links::Links;
 use super::machine::View;
 use super::memory::Memory;
 use super::modules::Modules;
+use super::samples::Samples;
+use super::series::Progress;
+use super::situation::Situation;
+use super::syncs::Syncs;
+use super::tombstones::Tombstones;
+use super::{Images, Location};
 use crate::api::{Meaning, Role};
 use crate::event::{self, Call, Change, Hit, Interpreted, Library, Log, LogSource, NoLibrary};
 use foldhash::HashMap;
@@ -198,7 +198,9 @@ impl Process {
             _ if !call.succeeded() => {}
             Meaning::LaunchGraph => self.replay(call),
             // In a capture, these only become nodes.
-            meaning if (meaning.is_memory() || meaning.is_copy()) && self.captures.of(call).is_some() => {}
+            meaning
+                if (meaning.is_memory() || meaning.is_copy())
+                    && self.captures.of(call).is_some() => {}
             meaning if meaning.is_copy() => self.copies.add(call, &self.memory, from_start),
             Meaning::SetKernelAttribute => _ = self.set_attribute(call),
             meaning if meaning.is_memory() => {
@@ -241,7 +243,10 @@ impl Process {
     }
 
     fn set_attribute(&mut self, call: Interpreted) -> Option<u64> {
-        call.text(Role::Name).filter(|name| name.ends_with("MAX_DYNAMIC_SHARED_SIZE_BYTES") && self.shared_allowances.len() < MAX_ALLOWANCES)?;
+        call.text(Role::Name).filter(|name| {
+            name.ends_with("MAX_DYNAMIC_SHARED_SIZE_BYTES")
+                && self.shared_allowances.len() < MAX_ALLOWANCES
+        })?;
         self.shared_allowances.insert(call.handle(Role::Function)?, call.number(Role::Value)?)
     }
 

@@ -17,7 +17,8 @@ impl Trend {
     }
 
     pub fn bytes_per_second(self) -> Option<i64> {
-        let elapsed_ns = self.last.0.checked_sub(self.first.0).filter(|elapsed_ns| *elapsed_ns > 0)?;
+        let elapsed_ns =
+            self.last.0.checked_sub(self.first.0).filter(|elapsed_ns| *elapsed_ns > 0)?;
         Some(((self.last.1 as f64 - self.first.1 as f64) * 1e9 / elapsed_ns as f64) as i64)
     }
 }
@@ -34,10 +35,18 @@ pub struct Samples {
 
 impl Samples {
     pub(super) fn add(&mut self, sample: &Sample, memory: &Memory) {
-        self.rss = sample.rss_bytes.map(|bytes| Trend::extend(self.rss, sample.ts_ns, bytes)).or(self.rss);
-        for (index, bytes) in sample.devices.iter().filter_map(|device| Some((device.index, device.process_bytes?))) {
-            self.nvml.insert(index, Trend::extend(self.nvml.get(&index).copied(), sample.ts_ns, bytes));
-            self.traced_then = memory.by_device.iter().map(|(device, gauges)| (*device, gauges.of(Kind::Device).live())).collect();
+        self.rss =
+            sample.rss_bytes.map(|bytes| Trend::extend(self.rss, sample.ts_ns, bytes)).or(self.rss);
+        for (index, bytes) in
+            sample.devices.iter().filter_map(|device| Some((device.index, device.process_bytes?)))
+        {
+            self.nvml
+                .insert(index, Trend::extend(self.nvml.get(&index).copied(), sample.ts_ns, bytes));
+            self.traced_then = memory
+                .by_device
+                .iter()
+                .map(|(device, gauges)| (*device, gauges.of(Kind::Device).live()))
+                .collect();
         }
         if !sample.devices.is_empty() {
             self.latest.clone_from(&sample.devices);

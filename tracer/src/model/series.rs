@@ -27,7 +27,8 @@ impl Series {
         }
         let distance = position.saturating_sub(self.start);
         while distance >> self.step_bits >= MAX_POINTS as u64 {
-            self.points = self.points.chunks(2).map(|pair| merge(pair[0], pair[pair.len() - 1])).collect();
+            self.points =
+                self.points.chunks(2).map(|pair| merge(pair[0], pair[pair.len() - 1])).collect();
             self.step_bits += 1;
         }
         let len = self.points.len().max((distance >> self.step_bits) as usize + 1);
@@ -37,12 +38,18 @@ impl Series {
 
     /// With the position at which each begins.
     pub fn points(&self) -> impl ExactSizeIterator<Item = (u64, Point)> {
-        self.points.iter().enumerate().map(|(index, point)| (self.start.saturating_add((index as u64) << self.step_bits), *point))
+        self.points.iter().enumerate().map(|(index, point)| {
+            (self.start.saturating_add((index as u64) << self.step_bits), *point)
+        })
     }
 }
 
 fn merge(earlier: Point, later: Point) -> Point {
-    Point { lowest: earlier.lowest.min(later.lowest), highest: earlier.highest.max(later.highest), last: later.last }
+    Point {
+        lowest: earlier.lowest.min(later.lowest),
+        highest: earlier.highest.max(later.highest),
+        last: later.last,
+    }
 }
 
 /// Live memory of all kinds as the program works. Counting launches instead of time leaves out
@@ -69,5 +76,8 @@ impl Progress {
 }
 
 fn live(memory: &Memory) -> u64 {
-    [Kind::Device, Kind::Host, Kind::Managed].map(|kind| memory.total.of(kind).live()).into_iter().fold(0, u64::saturating_add)
+    [Kind::Device, Kind::Host, Kind::Managed]
+        .map(|kind| memory.total.of(kind).live())
+        .into_iter()
+        .fold(0, u64::saturating_add)
 }

@@ -32,13 +32,25 @@ impl Situation {
         let Process { memory, tombstones, shared_allowances, .. } = process;
         let is_sticky = call.code.is_some_and(|code| STICKY.contains(&code));
         let is_exhausted = call.code == Some(OUT_OF_MEMORY);
-        let gauges = setting.location.device.map_or(Some(&memory.total), |device| memory.by_device.get(&Some(device)));
+        let gauges = setting
+            .location
+            .device
+            .map_or(Some(&memory.total), |device| memory.by_device.get(&Some(device)));
         Self {
             released: tombstones.among(call).or_else(|| tombstones.get(setting.location.context?)),
             region: call.handle(Role::Address).and_then(|address| memory.region(address)),
-            shared_allowance: call.handle(Role::Function).and_then(|function| shared_allowances.get(&function).copied()),
-            largest_shared_allowance: call.launch.as_ref().and_then(|_| shared_allowances.values().max().copied()),
-            unfinished: if is_sticky { process.syncs.unfinished(&process.kernels, setting.location) } else { Vec::new() },
+            shared_allowance: call
+                .handle(Role::Function)
+                .and_then(|function| shared_allowances.get(&function).copied()),
+            largest_shared_allowance: call
+                .launch
+                .as_ref()
+                .and_then(|_| shared_allowances.values().max().copied()),
+            unfinished: if is_sticky {
+                process.syncs.unfinished(&process.kernels, setting.location)
+            } else {
+                Vec::new()
+            },
             live_bytes: gauges.map_or(0, |gauges| gauges.of(Kind::Device).live()),
             live_sizes: if is_exhausted { memory.live_by_size(SIZES) } else { Vec::new() },
             sample: if is_exhausted { process.samples.latest.clone() } else { Vec::new() },

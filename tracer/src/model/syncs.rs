@@ -50,13 +50,20 @@ impl Syncs {
             _ => return,
         };
         let (waited, dur_ns) = (self.waited.entry(wait).or_default(), call.dur_ns.unwrap_or(0));
-        *waited = Waited { count: waited.count + 1, total_ns: waited.total_ns.saturating_add(dur_ns), max_ns: waited.max_ns.max(dur_ns) };
+        *waited = Waited {
+            count: waited.count + 1,
+            total_ns: waited.total_ns.saturating_add(dur_ns),
+            max_ns: waited.max_ns.max(dur_ns),
+        };
         if call.succeeded() && matches!(wait, Wait::Context | Wait::Stream) {
             if self.clean_ns.len() >= MAX_STREAMS {
                 self.clean_ns.clear();
             }
             let location = location();
-            if call.handle(Role::Context).is_none_or(|context| location.context.is_none_or(|own| own == context)) {
+            if call
+                .handle(Role::Context)
+                .is_none_or(|context| location.context.is_none_or(|own| own == context))
+            {
                 self.clean_ns.insert((location.context, location.device, stream), call.ts_ns);
             }
         }
@@ -64,14 +71,29 @@ impl Syncs {
 
     /// The kernels queued in that context since their stream last synchronised cleanly, latest first.
     pub fn unfinished(&self, kernels: &Kernels, place: Location) -> Vec<Option<SmolStr>> {
-        let clean_ns = |it: Location, stream| self.clean_ns.get(&(it.context, it.device, stream)).copied();
+        let clean_ns =
+            |it: Location, stream| self.clean_ns.get(&(it.context, it.device, stream)).copied();
         let latest_ns = |kernel: &Kernel| {
-            let here = kernel.streams.iter().filter(|it| place.context.is_none() || it.location.context.is_none_or(|_| it.location == place));
-            let open = here.filter(|it| Some(it.latest_ns) > clean_ns(it.location, None).max(clean_ns(it.location, it.stream)));
-            open.map(|it| it.latest_ns).chain(kernel.elsewhere_ns.filter(|ns| Some(*ns) > clean_ns(place, None))).max()
+            let here = kernel.streams.iter().filter(|it| {
+                place.context.is_none() || it.location.context.is_none_or(|_| it.location == place)
+            });
+            let open = here.filter(|it| {
+                Some(it.latest_ns)
+                    > clean_ns(it.location, None).max(clean_ns(it.location, it.stream))
+            });
+            open.map(|it| it.latest_ns)
+                .chain(kernel.elsewhere_ns.filter(|ns| Some(*ns) > clean_ns(place, None)))
+                .max()
         };
-        let mut queued: Vec<_> = kernels.iter().filter_map(|(symbol, kernel)| Some((latest_ns(kernel)?, symbol.cloned()))).collect();
-        queued.extend(self.unknown_graph_ns.filter(|ns| Some(*ns) > clean_ns(place, None)).map(|ns| (ns, None)));
+        let mut queued: Vec<_> = kernels
+            .iter()
+            .filter_map(|(symbol, kernel)| Some((latest_ns(kernel)?, symbol.cloned())))
+            .collect();
+        queued.extend(
+            self.unknown_graph_ns
+                .filter(|ns| Some(*ns) > clean_ns(place, None))
+                .map(|ns| (ns, None)),
+        );
         queued.sort_by(|a, b| b.cmp(a));
         queued.into_iter().map(|(_, symbol)| symbol).collect()
     }

@@ -37,7 +37,9 @@ impl Tombstones {
             Meaning::DestroyGraph => Role::Graph,
             Meaning::DestroyExecutable => Role::Executable,
             Meaning::Destroy => Role::Value,
-            meaning if meaning.is_launch() || self.young.is_empty() && self.old.is_empty() => return,
+            meaning if meaning.is_launch() || self.young.is_empty() && self.old.is_empty() => {
+                return;
+            }
             _ => return self.revive(call),
         };
         call.handle(role).into_iter().for_each(|handle| self.bury(call, handle, None));
@@ -49,7 +51,9 @@ impl Tombstones {
 
     /// The first of the call's arguments that is a released handle.
     pub fn among(&self, call: Interpreted) -> Option<Tombstone> {
-        let addresses = call.args.0.iter().filter_map(|(_, value)| if let Value::Address(address) = value { Some(address.0) } else { None });
+        let addresses = call.args.0.iter().filter_map(|(_, value)| {
+            if let Value::Address(address) = value { Some(address.0) } else { None }
+        });
         addresses.chain(call.number(Role::Stream)).find_map(|handle| self.get(handle))
     }
 
@@ -61,13 +65,19 @@ impl Tombstones {
         if self.young.len() >= GENERATION {
             self.old = std::mem::take(&mut self.young);
         }
-        self.young.insert(handle, Tombstone { handle, by: call.name.clone(), tid: call.tid, ts_ns: call.ts_ns, symbol });
+        self.young.insert(
+            handle,
+            Tombstone { handle, by: call.name.clone(), tid: call.tid, ts_ns: call.ts_ns, symbol },
+        );
     }
 
     fn revive(&mut self, call: Interpreted) {
-        let parameters = call.function.into_iter().flat_map(|function| function.parameters).zip(&call.call.args.0);
-        let given_out = parameters.filter(|((_, ty), _)| matches!(ty, Type::Out(Type::Pointer))).filter_map(|(_, (_, value))| value.as_u64());
-        for handle in given_out.chain(call.handle(Role::Address).filter(|_| call.meaning().is_allocation())) {
+        let parameters = call.function.into_iter().flat_map(|function| function.parameters);
+        let outputs = parameters.filter(|(_, ty)| matches!(ty, Type::Out(Type::Pointer)));
+        let given_out = outputs.filter_map(|(name, _)| call.call.args.get(name)?.as_u64());
+        for handle in
+            given_out.chain(call.handle(Role::Address).filter(|_| call.meaning().is_allocation()))
+        {
             self.young.remove(&handle);
             self.old.remove(&handle);
         }

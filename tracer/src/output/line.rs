@@ -80,8 +80,18 @@ impl Display for Launch {
         let shape = |shape: Option<[u32; 3]>| {
             shape.map_or("?".into(), |[x, y, z]| format!("({x},{y},{z})"))
         };
-        let shared = self.shared_bytes.filter(|bytes| *bytes > 0).map(|bytes| format!(", {bytes}")).unwrap_or_default();
-        write!(f, "{}<<<{}, {}{shared}>>>", Safe(self.kernel.as_deref().unwrap_or("?")), shape(self.grid), shape(self.block))
+        let shared = self
+            .shared_bytes
+            .filter(|bytes| *bytes > 0)
+            .map(|bytes| format!(", {bytes}"))
+            .unwrap_or_default();
+        write!(
+            f,
+            "{}<<<{}, {}{shared}>>>",
+            Safe(self.kernel.as_deref().unwrap_or("?")),
+            shape(self.grid),
+            shape(self.block)
+        )
     }
 }
 

@@ -143,11 +143,30 @@ fn write_calls(f: &mut Formatter, process: &Process) -> fmt::Result {
 
 fn write_kernels(f: &mut Formatter, process: &Process) -> fmt::Result {
     if !process.kernels.is_empty() {
-        let headings = [">launches", ">in graphs", ">failed", ">host p50", ">p99", ">shapes", ">module", "kernel"];
+        let headings = [
+            ">launches",
+            ">in graphs",
+            ">failed",
+            ">host p50",
+            ">p99",
+            ">shapes",
+            ">module",
+            "kernel",
+        ];
         let table = Table::top(headings, &process.kernels, ROWS, |kernel| {
-            let [p50, p99] = [kernel.p50_ns, kernel.p99_ns].map(|ns| ns.map(duration).unwrap_or_default());
-            let [in_graphs, failed, shapes, module] = [kernel.graph_launches, kernel.failed_launches, kernel.shapes.len() as u64, kernel.module.unwrap_or(0)].map(unless_zero);
-            let name = kernel.short_name.as_deref().map_or("(name not known)".into(), |name| text::shortened(name, NAME_WIDTH));
+            let [p50, p99] =
+                [kernel.p50_ns, kernel.p99_ns].map(|ns| ns.map(duration).unwrap_or_default());
+            let [in_graphs, failed, shapes, module] = [
+                kernel.graph_launches,
+                kernel.failed_launches,
+                kernel.shapes.len() as u64,
+                kernel.module.unwrap_or(0),
+            ]
+            .map(unless_zero);
+            let name = kernel
+                .short_name
+                .as_deref()
+                .map_or("(name not known)".into(), |name| text::shortened(name, NAME_WIDTH));
             [kernel.launches.to_string(), in_graphs, failed, p50, p99, shapes, module, name]
         });
         write!(f, "\n{table}")?;
@@ -166,20 +185,50 @@ fn write_kernels(f: &mut Formatter, process: &Process) -> fmt::Result {
 
 fn write_transfers(f: &mut Formatter, process: &Process) -> fmt::Result {
     fn words(name: impl serde::Serialize) -> String {
-        serde_json::to_value(name).ok().and_then(|name| Some(name.as_str()?.replace('_', " "))).unwrap_or_default()
+        serde_json::to_value(name)
+            .ok()
+            .and_then(|name| Some(name.as_str()?.replace('_', " ")))
+            .unwrap_or_default()
     }
     if !process.copies.is_empty() {
-        let table = Table::top(["copies", ">count", ">bytes", ">pinned", ">pageable", ">host time"], &process.copies, ROWS, |it| {
-            let [pinned, pageable] = [it.copied.pinned_bytes, it.copied.pageable_bytes].map(|part| if part > 0 { bytes(part) } else { String::new() });
-            let size = format!("{}{}", if it.copied.unsized_count > 0 { "at least " } else { "" }, bytes(it.copied.bytes));
-            [words(it.direction), it.copied.count.to_string(), size, pinned, pageable, duration(it.copied.total_ns)]
-        });
+        let table = Table::top(
+            ["copies", ">count", ">bytes", ">pinned", ">pageable", ">host time"],
+            &process.copies,
+            ROWS,
+            |it| {
+                let [pinned, pageable] = [it.copied.pinned_bytes, it.copied.pageable_bytes]
+                    .map(|part| if part > 0 { bytes(part) } else { String::new() });
+                let size = format!(
+                    "{}{}",
+                    if it.copied.unsized_count > 0 { "at least " } else { "" },
+                    bytes(it.copied.bytes)
+                );
+                [
+                    words(it.direction),
+                    it.copied.count.to_string(),
+                    size,
+                    pinned,
+                    pageable,
+                    duration(it.copied.total_ns),
+                ]
+            },
+        );
         write!(f, "\n{table}")?;
     }
     if !process.syncs.is_empty() {
-        let table = Table::top(["blocked on", ">count", ">host time", ">max"], &process.syncs, ROWS, |it| {
-            [words(it.kind), it.waited.count.to_string(), duration(it.waited.total_ns), duration(it.waited.max_ns)]
-        });
+        let table = Table::top(
+            ["blocked on", ">count", ">host time", ">max"],
+            &process.syncs,
+            ROWS,
+            |it| {
+                [
+                    words(it.kind),
+                    it.waited.count.to_string(),
+                    duration(it.waited.total_ns),
+                    duration(it.waited.max_ns),
+                ]
+            },
+        );
         write!(f, "\n{table}")?;
     }
     Ok(())
@@ -285,13 +334,27 @@ fn write_memory(f: &mut Formatter, process: &Process) -> fmt::Result {
 }
 
 fn write_samples(f: &mut Formatter, process: &Process) -> fmt::Result {
-    let signed = |amount: i64| format!("{}{}", if amount < 0 { "-" } else { "" }, bytes(amount.unsigned_abs()));
-    let name = |index: Option<u32>| index.map_or("GPU, by NVML".into(), |index| format!("device {index}, by NVML"));
-    let devices = process.devices.iter().filter_map(|it| Some((name(it.index), it.nvml.as_ref()?, it.unaccounted_bytes)));
-    let rows: Vec<_> = devices.chain(process.rss.as_ref().map(|rss| ("host RSS".into(), rss, None))).collect();
-    let table = Table::top(["sampled", ">first", ">last", ">per second", ">unaccounted"], &rows, usize::MAX, |(name, trend, unaccounted)| {
-        let [rate, unaccounted] = [trend.bytes_per_second, *unaccounted].map(|amount| amount.map(signed).unwrap_or_default());
-        [name.clone(), bytes(trend.first_bytes), bytes(trend.last_bytes), rate, unaccounted]
-    });
+    let signed = |amount: i64| {
+        format!("{}{}", if amount < 0 { "-" } else { "" }, bytes(amount.unsigned_abs()))
+    };
+    let name = |index: Option<u32>| {
+        index.map_or("GPU, by NVML".into(), |index| format!("device {index}, by NVML"))
+    };
+    let devices = process
+        .devices
+        .iter()
+        .filter_map(|it| Some((name(it.index), it.nvml.as_ref()?, it.unaccounted_bytes)));
+    let rows: Vec<_> =
+        devices.chain(process.rss.as_ref().map(|rss| ("host RSS".into(), rss, None))).collect();
+    let table = Table::top(
+        ["sampled", ">first", ">last", ">per second", ">unaccounted"],
+        &rows,
+        usize::MAX,
+        |(name, trend, unaccounted)| {
+            let [rate, unaccounted] = [trend.bytes_per_second, *unaccounted]
+                .map(|amount| amount.map(signed).unwrap_or_default());
+            [name.clone(), bytes(trend.first_bytes), bytes(trend.last_bytes), rate, unaccounted]
+        },
+    );
     if rows.is_empty() { Ok(()) } else { write!(f, "\n{table}") }
 }

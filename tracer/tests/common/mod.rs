@@ -97,3 +97,14 @@ pub fn assert_has(text: &str, words: &str) {
 pub fn column(items: &Value, field: &str) -> Value {
     items.as_array().unwrap().iter().map(|item| item[field].clone()).collect()
 }
+
+/// The report's findings as `cases.txt` writes them.
+pub fn verdicts(report: &Value) -> String {
+    let verdict = |finding: &Value| {
+        format!("{}:{}", finding["severity"], finding["rule"])
+            .replace('"', "")
+            .replace("error:", "")
+    };
+    let all: Vec<String> = report["findings"].as_array().unwrap().iter().map(verdict).collect();
+    if all.is_empty() { "none".into() } else { all.join(" ") }
+}

@@ -19,12 +19,16 @@ def expected_trace(harness: Harness) -> str:
     return f"{len(calls)} calls agree, argument for argument"
 
 
-def case(name: str, steps: str, codes: str) -> Check:
+def case(name: str, steps: str, codes: str, findings: str) -> Check:
     def check(harness: Harness) -> str:
         traced = harness.start(name, harness.folder / "steps", *steps.split())
         crash = ["SEGV"] if traced.status == 128 + signal.SIGSEGV else []
         same(" ".join(traced.stdout.split() + crash), codes, "codes")
-        return codes
+        rules, _, words = findings.partition(": ")
+        same(traced.verdicts(), rules, "findings")
+        text = json.dumps(traced.report["findings"], ensure_ascii=False)
+        same(words in text, True, f"{words!r} in {text}")
+        return rules
 
     return check
 

@@ -4,6 +4,7 @@ import collections
 import json
 import subprocess
 import sys
+from collections.abc import Callable
 
 from harness import WORKLOADS, Harness, Traced, same
 
@@ -22,7 +23,7 @@ def kernel_runs(traced: Traced) -> dict[str, int]:
 
 
 def agrees_with_profiler(traced: Traced) -> str:
-    expected: dict[str, int] = json.loads(traced.succeeded().stdout.splitlines()[-1])
+    expected: dict[str, int] = json.loads(traced.healthy().stdout.splitlines()[-1])
     actual = kernel_runs(traced)
     # The profiler leaves a symbol as it is when its own demangler gives up.
     mangled = [name for name in expected if name.startswith("_Z")]
@@ -36,7 +37,7 @@ def agrees_with_profiler(traced: Traced) -> str:
 
 
 def launched_seven_times(traced: Traced, symbol: str, block: int) -> str:
-    launches = [call["launch"] for call in traced.succeeded().events("call") if "launch" in call]
+    launches = [call["launch"] for call in traced.healthy().events("call") if "launch" in call]
     shapes = [(launch["grid"], launch["block"]) for launch in launches if launch["kernel"] == symbol]
     same(shapes, [([4, 1, 1], [block, 1, 1])] * 7, f"launches of {symbol}")
     module = next(module for module in traced.process["modules"] if symbol in module["kernels"])
@@ -77,10 +78,78 @@ def jax(harness: Harness) -> str:
 
 
 def torch_compile(harness: Harness) -> str:
-    runs = kernel_runs(harness.start("torch-compile", sys.executable, WORKLOADS / "compiled.py").succeeded())
+    runs = kernel_runs(harness.start("torch-compile", sys.executable, WORKLOADS / "compiled.py").healthy())
     compiled = {name: count for name, count in runs.items() if name.startswith("triton_")}
     same(min(compiled.values(), default=0) >= 3, True, f"each compiled kernel ran in each step: {compiled}")
     return f"{len(compiled)} compiled kernels"
 
 
-CHECKS = [resnet_started, resnet_attached, torch_compile, jax, triton, cupy, static_cudart]
+def wrong_gpu(harness: Harness) -> str:
+    program = harness.nvcc("wrong", "add.cu", "-gencode", "arch=compute_75,code=sm_75")
+    for mode in ["LAZY", "EAGER"]:
+        traced = harness.start(f"wrong-gpu-{mode.lower()}", program, CUDA_MODULE_LOADING=mode)
+        errors = [finding for finding in traced.report["findings"] if finding["severity"] != "note"]
+        same([finding["rule"] for finding in errors], ["no-code-for-gpu"], f"errors under {mode} loading")
+        same("sm_75" in errors[0]["evidence"][0] and "NVIDIA" in errors[0]["evidence"][1], True, str(errors))
+    return "one error, under lazy and eager loading"
+
+
+def graph_replays(harness: Harness) -> str:
+    traced = harness.start("graphs", sys.executable, WORKLOADS / "graphs.py")
+    same([graph["replays"] for graph in traced.process["graphs"]], [9], "replays")
+    return agrees_with_profiler(traced)
+
+
+def every_kind(harness: Harness) -> str:
+    program = harness.nvcc("kinds", "kinds.cu", "-arch=native", "--default-stream=per-thread")
+    process = harness.start("kinds", program).healthy().process
+    peaks = {kind: usage["peak_bytes"] for kind, usage in process["memory"].items()}
+    same(peaks, {"device": 4096 + 512 * 3 + 64 * 16 * 4 + 1000, "host": 2048 + 8192, "managed": 300}, "peaks")
+    same([usage["live_bytes"] for usage in process["memory"].values()], [0, 0, 0], "live after the reset")
+    copies = {it["direction"]: (it["bytes"], it["pinned_bytes"], it["pageable_bytes"]) for it in process["copies"]}
+    expected = {"host_to_device": (1230, 200, 1030), "device_to_host": (400, 400, 0)}
+    same(copies, expected | {"device_to_device": (64, 0, 0), "memset": (50, 0, 0)}, "copies")
+    (kernel,) = process["kernels"]
+    same([(shape["grid"][0], shape["cluster"]) for shape in kernel["shapes"]], [(1, None), (2, None), (4, [2, 1, 1])], "shapes")
+    same([stream["stream"] for stream in kernel["streams"]], ["0x2"], "streams")
+    return "allocations, copies and launches of each kind"
+
+
+def accounted(allocator: str, settings: str) -> Callable[[Harness], str]:
+    def check(harness: Harness) -> str:
+        traced = harness.start(allocator, sys.executable, WORKLOADS / "memory.py", PYTORCH_CUDA_ALLOC_CONF=settings)
+        torch = json.loads(traced.healthy().stdout)
+        own = {"plain": "cuMemAlloc_v2", "expandable": "cuMemCreate", "async": "cuMemAlloc"}[allocator]
+        plain: dict[int, int] = {}
+        for call in traced.events("call"):
+            if call["name"] == "cuMemAlloc_v2" and call["code"] == 0:
+                plain[int(call["args"]["dptr"], 16)] = call["args"]["bytesize"]
+            elif call["name"] == "cuMemFree_v2":
+                plain.pop(int(call["args"]["dptr"], 16), None)
+        same(any(it["name"].startswith(own) for it in traced.process["calls"]), True, f"calls of {own}")
+        libraries = [size for address, size in plain.items() if address not in torch["segments"]]
+        # A pool's reserve is the driver's own; the calls show what was taken from it.
+        held = torch["allocated" if allocator == "async" else "reserved"]
+        same(traced.process["memory"]["device"]["live_bytes"], held + sum(libraries), f"live, with {torch}")
+        device = traced.process["devices"][0]
+        same(device["nvml"]["last_bytes"] > held and device["unaccounted_bytes"] > 0, True, str(device))
+        return f"{held} bytes in PyTorch, {libraries} in libraries, {device['unaccounted_bytes']} unaccounted"
+
+    check.__name__ = f"memory_{allocator}"
+    return check
+
+
+def planted_leak(harness: Harness) -> str:
+    traced = harness.start("leak", sys.executable, WORKLOADS / "memory.py", "--leak").succeeded()
+    same(traced.verdicts(), "warning:memory-growth", "findings")
+    message: str = traced.report["findings"][0]["message"]
+    return message
+
+
+CHECKS = [
+    *[torch_compile, resnet_started, resnet_attached, jax, triton, cupy, static_cudart],
+    *[wrong_gpu, graph_replays, every_kind, planted_leak],
+    accounted("plain", ""),
+    accounted("expandable", "expandable_segments:True"),
+    accounted("async", "backend:cudaMallocAsync"),
+]

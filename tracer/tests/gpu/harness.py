@@ -39,8 +39,17 @@ class Traced:
         with self.recording.open() as lines:
             return [event for event in map(json.loads, lines) if event["type"] == kind]
 
+    def verdicts(self) -> str:
+        """The findings as cases.txt writes them."""
+        findings = [f"{it['severity']}:{it['rule']}".removeprefix("error:") for it in self.report["findings"]]
+        return " ".join(findings) or "none"
+
     def succeeded(self) -> "Traced":
         same(self.status, 0, f"exit status (stderr ends {self.stderr[-800:]!r})")
+        return self
+
+    def healthy(self) -> "Traced":
+        same([it for it in self.succeeded().report["findings"] if it["severity"] != "note"], [], "errors and warnings")
         return self
 
 

@@ -17,14 +17,21 @@ macro_rules! tests {
 mod calls;
 mod cases;
 mod decoding;
+mod evidence;
 mod privileges;
 mod processes;
 mod session;
 
 fn main() {
-    let listed =
-        [calls::TESTS, decoding::TESTS, privileges::TESTS, processes::TESTS, session::TESTS]
-            .concat();
+    let listed = [
+        calls::TESTS,
+        decoding::TESTS,
+        evidence::TESTS,
+        privileges::TESTS,
+        processes::TESTS,
+        session::TESTS,
+    ]
+    .concat();
     let listed = listed
         .into_iter()
         .map(|(name, test)| trial(name.trim_start_matches("live::").into(), test));

@@ -3,8 +3,11 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod images;
+mod inspect;
 mod memory;
 mod recordings;
+mod rules;
+mod script;
 
 /// The same cases on every run.
 fn seeded(cases: u32) -> proptest::test_runner::Config {

@@ -1,16 +1,10 @@
 //! The memory model, fed calls in the order in which they would complete.
 
-use gputrace::event::Event;
+use crate::script::call;
 use gputrace::model::Model;
 use gputrace::model::memory::Kind;
 use proptest::prelude::*;
 use serde_json::{Value, json};
-
-fn call(name: &str, entered_ns: u64, returned_ns: u64, args: Value) -> Event {
-    let dur_ns = returned_ns - entered_ns;
-    let call = json!({"type": "call", "ts_ns": entered_ns, "dur_ns": dur_ns, "pid": 1, "tid": 1, "api": "cuda", "name": name, "args": args, "code": 0});
-    serde_json::from_value(call).unwrap()
-}
 
 /// Live and peak device memory after each of these calls, made one after another.
 fn levels(calls: &[(&str, Value)]) -> Vec<(u64, u64)> {
@@ -57,6 +51,19 @@ fn destroying_a_context_frees_all_but_pool_memory() {
         ("cuCtxDestroy_v2", json!({"ctx": "0xc"})),
     ]);
     assert_eq!(live, [(0, 0), (1024, 1024), (1030, 1030), (1030, 1030), (6, 1030)]);
+}
+
+#[test]
+fn an_array_has_the_size_of_its_description() {
+    let array = |handle, format| json!({"pHandle": handle, "pAllocateArray": {"Width": 10, "Height": 3, "Format": format, "NumChannels": 2}});
+    let live = levels(&[
+        ("cuArrayCreate_v2", array("0x1", "CU_AD_FORMAT_FLOAT")),
+        ("cuArrayCreate_v2", array("0x2", "CU_AD_FORMAT_BC1_UNORM")),
+        ("cuIpcOpenMemHandle_v2", json!({"pdptr": "0x3"})),
+        ("cuIpcCloseMemHandle", json!({"dptr": "0x3"})),
+        ("cuArrayDestroy", json!({"hArray": "0x1"})),
+    ]);
+    assert_eq!(live, [(240, 240), (240, 240), (240, 240), (240, 240), (0, 240)]);
 }
 
 proptest! {

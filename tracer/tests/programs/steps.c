@@ -275,6 +275,8 @@ static char **run_work(const char *verb, char **step) {
         report(cuStreamDestroy_v2(stream));
     } else if (IS("sync-stream")) {
         report(cuStreamSynchronize(stream));
+    } else if (IS("query-stream")) {
+        report(cuStreamQuery(stream));
     } else if (IS("begin-capture")) {
         report(cuStreamBeginCapture_v2(stream, 0));
     } else if (IS("end-capture")) {

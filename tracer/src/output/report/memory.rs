@@ -66,14 +66,19 @@ pub struct TimelinePoint {
 
 impl Memory {
     pub fn of(gauges: &Gauges) -> Self {
-        let usage = |kind| Usage { live_bytes: gauges.of(kind).live(), peak_bytes: gauges.of(kind).peak() };
+        let usage =
+            |kind| Usage { live_bytes: gauges.of(kind).live(), peak_bytes: gauges.of(kind).peak() };
         Self { device: usage(Kind::Device), host: usage(Kind::Host), managed: usage(Kind::Managed) }
     }
 }
 
 impl From<Readings> for Trend {
     fn from(readings: Readings) -> Self {
-        Self { first_bytes: readings.first.1, last_bytes: readings.last.1, bytes_per_second: readings.bytes_per_second() }
+        Self {
+            first_bytes: readings.first.1,
+            last_bytes: readings.last.1,
+            bytes_per_second: readings.bytes_per_second(),
+        }
     }
 }
 
@@ -116,11 +121,22 @@ pub fn devices(model: &Model, process: &model::Process) -> Vec<Device> {
 
 pub fn live_sizes(model: &Model, process: &model::Process) -> Vec<LiveSize> {
     let groups = process.memory.live_by_size(SIZES).into_iter();
-    groups.map(|it| LiveSize { kind: it.kind, bytes: it.bytes, count: it.count, oldest_age_ns: model.duration_ns().saturating_sub(it.oldest_ns) }).collect()
+    groups
+        .map(|it| LiveSize {
+            kind: it.kind,
+            bytes: it.bytes,
+            count: it.count,
+            oldest_age_ns: model.duration_ns().saturating_sub(it.oldest_ns),
+        })
+        .collect()
 }
 
 pub fn timeline(process: &model::Process) -> Vec<TimelinePoint> {
-    let points = process.memory.timeline.points().map(|(ts_ns, it)| TimelinePoint { ts_ns, peak_bytes: it.highest, live_bytes: it.last });
+    let points = process.memory.timeline.points().map(|(ts_ns, it)| TimelinePoint {
+        ts_ns,
+        peak_bytes: it.highest,
+        live_bytes: it.last,
+    });
     let mut points: Vec<_> = points.collect();
     points.dedup_by_key(|point| (point.peak_bytes, point.live_bytes));
     points

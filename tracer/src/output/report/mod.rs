@@ -336,4 +336,3 @@ fn links(model: &Model, process: &model::Process) -> Vec<Link> {
     };
     process.links.all.iter().map(link).collect()
 }
-

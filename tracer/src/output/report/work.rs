@@ -86,7 +86,13 @@ pub struct Syncs {
 
 pub fn kernels(process: &model::Process) -> Vec<Kernel> {
     let kernels = process.kernels.iter().map(|(symbol, kernel)| {
-        let shapes = kernel.shapes.iter().map(|(it, count)| Shape { grid: it.grid, block: it.block, cluster: it.cluster, shared_bytes: it.shared_bytes, count: *count });
+        let shapes = kernel.shapes.iter().map(|(it, count)| Shape {
+            grid: it.grid,
+            block: it.block,
+            cluster: it.cluster,
+            shared_bytes: it.shared_bytes,
+            count: *count,
+        });
         let mut shapes: Vec<Shape> = shapes.collect();
         shapes.sort_by_key(|shape| Reverse(shape.count));
         let stream = |it: &model::kernels::StreamUse| Stream {
@@ -119,16 +125,33 @@ pub fn kernels(process: &model::Process) -> Vec<Kernel> {
 pub fn graphs(process: &model::Process) -> Vec<Graph> {
     let graphs = process.graphs.executables.iter().map(|(id, executable)| {
         let kernels = executable.contents.kernels.iter();
-        let kernels = kernels.map(|(id, count)| GraphKernel { symbol: process.kernels.symbol(*id).cloned(), count: *count });
-        Graph { id, replays: executable.replays, kernels: (!executable.contents.unsure).then(|| kernels.collect()) }
+        let kernels = kernels.map(|(id, count)| GraphKernel {
+            symbol: process.kernels.symbol(*id).cloned(),
+            count: *count,
+        });
+        Graph {
+            id,
+            replays: executable.replays,
+            kernels: (!executable.contents.unsure).then(|| kernels.collect()),
+        }
     });
     graphs.collect()
 }
 
 pub fn copies(process: &model::Process) -> Vec<Copies> {
-    process.copies.0.iter().map(|(direction, copied)| Copies { direction: *direction, copied: copied.clone() }).collect()
+    process
+        .copies
+        .0
+        .iter()
+        .map(|(direction, copied)| Copies { direction: *direction, copied: copied.clone() })
+        .collect()
 }
 
 pub fn syncs(process: &model::Process) -> Vec<Syncs> {
-    process.syncs.waited.iter().map(|(kind, waited)| Syncs { kind: *kind, waited: waited.clone() }).collect()
+    process
+        .syncs
+        .waited
+        .iter()
+        .map(|(kind, waited)| Syncs { kind: *kind, waited: waited.clone() })
+        .collect()
 }

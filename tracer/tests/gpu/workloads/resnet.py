@@ -3,12 +3,11 @@
 With --wait it warms up first, says "ready", and waits for a line, so that gputrace attaches late.
 """
 
-import collections
-import json
 import sys
 
 import torch
 import torchvision
+from profiled import print_kernels
 from torch.profiler import ProfilerActivity, profile
 
 
@@ -29,5 +28,4 @@ if "--wait" in sys.argv:
     sys.stdin.readline()
 with profile(activities=[ProfilerActivity.CUDA]) as profiler:
     train(5)
-on_gpu = (event.name for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA)
-print(json.dumps(collections.Counter(name for name in on_gpu if not name.startswith(("Memcpy", "Memset")))))
+print_kernels(profiler)

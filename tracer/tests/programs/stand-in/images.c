@@ -122,6 +122,13 @@ static int read_ptx(const char *text, struct Code *code, struct Log log) {
     return depth ? INVALID_PTX : SUCCESS;
 }
 
+/* From the attribute in .nv.info that gives a symbol's register count. */
+static int registers_of(const char *cubin, uint32_t symbol) {
+    const uint32_t attribute[] = {0x00082f04, symbol};
+    const char *found = memmem(cubin, ((const Elf64_Ehdr *)cubin)->e_shoff, attribute, sizeof attribute);
+    return found ? (unsigned char)found[sizeof attribute] : 8;
+}
+
 static int read_cubin(const char *bytes, struct Code *code) {
     const Elf64_Ehdr *header = (const void *)bytes;
     const Elf64_Shdr *sections = (const void *)(bytes + header->e_shoff), *table = NULL;
@@ -138,7 +145,8 @@ static int read_cubin(const char *bytes, struct Code *code) {
     for (const Elf64_Sym *symbol = symbols; symbol < symbols + table->sh_size / sizeof *symbol; symbol++) {
         const char *name = bytes + sections[table->sh_link].sh_offset + symbol->st_name;
         if (ELF64_ST_BIND(symbol->st_info) == STB_GLOBAL)
-            add_symbol(code, name, strlen(name), !symbol->st_shndx ? UNDEFINED : symbol->st_other == IS_KERNEL ? KERNEL : DEFINED);
+            add_symbol(code, name, strlen(name), !symbol->st_shndx ? UNDEFINED : symbol->st_other == IS_KERNEL ? KERNEL : DEFINED)
+                ->registers = registers_of(bytes, symbol - symbols);
     }
     return SUCCESS;
 }

@@ -107,7 +107,7 @@ static int create(Handle *handle) {
 }
 
 int cuStreamCreate(Handle *stream, unsigned flags) { return create(stream); }
-int cuStreamQuery(Handle stream) { return on_stream(stream); }
+int cuStreamQuery(Handle stream) { return stream && stream == capturing ? break_captures() : on_stream(stream); }
 int cuStreamWaitEvent(Handle stream, Handle event, unsigned flags) { return on_stream(stream); }
 int cuEventCreate(Handle *event, unsigned flags) { return create(event); }
 int cuEventDestroy_v2(Handle event) { return in_context(); }

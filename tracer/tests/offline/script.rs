@@ -1,0 +1,67 @@
+//! Events written by hand, for what neither the stand-in nor the real driver at hand will do.
+
+use gputrace::event::Event;
+use gputrace::model::Model;
+use gputrace::output::report::Report;
+use serde_json::{Value, json};
+
+fn call_json(name: &str, entered_ns: u64, returned_ns: u64, args: Value) -> Value {
+    let dur_ns = returned_ns - entered_ns;
+    json!({"type": "call", "ts_ns": entered_ns, "dur_ns": dur_ns, "pid": 1, "tid": 1, "api": "cuda", "name": name, "args": args, "code": 0})
+}
+
+pub fn call(name: &str, entered_ns: u64, returned_ns: u64, args: Value) -> Event {
+    serde_json::from_value(call_json(name, entered_ns, returned_ns, args)).unwrap()
+}
+
+/// One process, whose calls come a millisecond apart.
+#[derive(Default)]
+pub struct Script {
+    model: Model,
+    now_ns: u64,
+}
+
+impl Script {
+    /// Fields that every event has are filled in.
+    pub fn event(&mut self, mut event: Value) -> &mut Self {
+        self.now_ns += 1_000_000;
+        let fields = event.as_object_mut().unwrap();
+        fields.entry("pid").or_insert(1.into());
+        fields.entry("ts_ns").or_insert(self.now_ns.into());
+        self.model.apply(&serde_json::from_value(event).unwrap());
+        self
+    }
+
+    /// `more` overrides the fields of a successful call.
+    pub fn call_with(&mut self, name: &str, args: Value, more: Value) -> &mut Self {
+        let mut call = call_json(name, self.now_ns, self.now_ns + 1000, args);
+        call.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        self.event(call)
+    }
+
+    pub fn call(&mut self, name: &str, args: Value) -> &mut Self {
+        self.call_with(name, args, json!({}))
+    }
+
+    pub fn fail(&mut self, name: &str, args: Value, code: i32) -> &mut Self {
+        self.call_with(name, args, json!({"code": code}))
+    }
+
+    pub fn launch(&mut self, kernel: &str, stream: &str, more: Value) -> &mut Self {
+        let mut fields = json!({"launch": {"kernel": kernel, "grid": [3, 1, 1], "block": [32, 1, 1], "stream": stream}});
+        fields["code"] = more.get("code").cloned().unwrap_or(0.into());
+        fields["launch"]["cluster"] = more["cluster"].clone();
+        self.call_with("cuLaunchKernel", json!({"f": "0xf", "hStream": stream}), fields)
+    }
+
+    pub fn report(&self) -> Value {
+        serde_json::to_value(Report::of(&self.model)).unwrap()
+    }
+
+    #[track_caller]
+    pub fn finds(&self, verdicts: &str, words: &str) {
+        let report = self.report();
+        assert_eq!(crate::common::verdicts(&report), verdicts, "{:#}", report["findings"]);
+        crate::common::assert_has(&report["findings"].to_string(), words);
+    }
+}
