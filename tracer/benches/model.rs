@@ -24,11 +24,8 @@ fn main() {
         |event: &Event| if let Event::Call(call) = event { Some(call.clone()) } else { None };
     let period_ns =
         events.iter().filter_map(call).map(|call| call.end_ns()).max().expect("it has calls");
-    let allocation = events
-        .iter()
-        .filter_map(call)
-        .find(|call| call.name == "cuMemAlloc_v2")
-        .expect("it allocates");
+    let allocation = r#"{"ts_ns":0,"pid":1,"tid":1,"api":"cuda","name":"cuMemAlloc_v2","args":{"dptr":0,"bytesize":0},"code":0}"#;
+    let allocation: Call = serde_json::from_str(allocation).expect("it is a call");
 
     let (mut model, mut count, started) = (Model::default(), 0, Instant::now());
     for goal in [10_000_000, 100_000_000] {

@@ -5,16 +5,19 @@ use crate::image::{
 };
 use crate::output::inspection::{InspectedImage, Inspection, LINK_LIMIT_BYTES, TargetSize};
 use anyhow::{Context, Result, ensure};
-use foldhash::HashMap;
+use foldhash::fast::FixedState;
+use foldhash::{HashMap, HashSet};
 use indexmap::IndexMap;
-use sha2::{Digest, Sha256};
 use std::fs::File;
+use std::hash::BuildHasher;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 const CANNOT_RUN: u8 = 1;
 /// Enough of each end of an image to tell it from others of its size.
-const FINGERPRINT_BYTES: u64 = 64 << 10;
+const FINGERPRINT_BYTES: u64 = 16 << 10;
+/// Each holds one decompressed entry at a time.
+const MAX_THREADS: usize = 4;
 
 /// A build folder holds the same image at several of these stages.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -28,7 +31,7 @@ enum Stage {
 struct Found {
     image: InspectedImage,
     stage: Stage,
-    fingerprint: [u8; 32],
+    fingerprint: u64,
 }
 
 pub fn run(
@@ -61,11 +64,18 @@ pub fn run(
         image.verdict =
             gpu.filter(|_| is_sound).map(|gpu| compatibility::judge(&image.code, gpu, driver).0);
     }
+    let with_own_section = images.iter().filter(|it| it.section.is_some() && !it.is_data());
+    let with_own_section: HashSet<_> =
+        with_own_section.map(|it| (it.path.clone(), it.member.clone())).collect();
+    let (data_images, images) = images.into_iter().partition(|it| {
+        it.is_data() && with_own_section.contains(&(it.path.clone(), it.member.clone()))
+    });
     let headroom_bytes = (LINK_LIMIT_BYTES as i64).saturating_sub_unsigned(total_bytes);
     let inspection = Inspection {
         gpu,
         driver,
         images,
+        data_images,
         targets,
         total_bytes,
         link_limit_bytes: LINK_LIMIT_BYTES,
@@ -77,7 +87,8 @@ pub fn run(
     } else {
         write!(io::BufWriter::new(io::stdout()), "{inspection}")?
     }
-    Ok(match inspection.unrunnable().next() {
+    let unrunnable = inspection.unrunnable().next();
+    Ok(match unrunnable {
         Some(_) => CANNOT_RUN,
         None if !inspection.problems.is_empty() => super::CANNOT_DO_THE_JOB,
         None => 0,
@@ -117,7 +128,7 @@ fn inspect_file(path: &Path, is_named: bool, problems: &mut Vec<String>) -> Resu
     );
 
     let inspect = |place: &Embedded| {
-        let bytes = whole.slice(place.offset, place.bytes);
+        let bytes = Bytes::new(&file, place.offset, place.bytes);
         let description = image::describe(bytes, Depth::Full);
         let ends = [
             bytes.read(0, FINGERPRINT_BYTES),
@@ -136,9 +147,19 @@ fn inspect_file(path: &Path, is_named: bool, problems: &mut Vec<String>) -> Resu
             problem: description.problem,
             code: description.code,
         };
-        Found { image, stage, fingerprint: Sha256::digest(ends.concat()).into() }
+        Found { image, stage, fingerprint: FixedState::default().hash_one(ends) }
     };
-    Ok(places.iter().map(inspect).collect())
+    let threads = std::thread::available_parallelism()?.get().min(MAX_THREADS).min(places.len());
+    let share = |first| places.iter().skip(first).step_by(threads).map(inspect).collect::<Vec<_>>();
+    let mut found: Vec<Found> = std::thread::scope(|scope| {
+        let workers: Vec<_> = (0..threads).map(|first| scope.spawn(move || share(first))).collect();
+        workers
+            .into_iter()
+            .flat_map(|worker| worker.join().expect("the readers do not panic"))
+            .collect()
+    });
+    found.sort_by_key(|found| found.image.offset);
+    Ok(found)
 }
 
 /// The bytes of each target that one link would take in, and their total.

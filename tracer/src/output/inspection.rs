@@ -4,6 +4,7 @@ use super::table::Table;
 use crate::image::compatibility::Verdict;
 use crate::image::{Architecture, Code, Kind, Problem, Version};
 use crate::text::{self, Safe, bytes, counted, listed};
+use foldhash::HashSet;
 use serde::Serialize;
 use std::fmt::{self, Display, Formatter};
 
@@ -19,6 +20,9 @@ pub struct Inspection {
     pub gpu: Option<Architecture>,
     pub driver: Option<Version>,
     pub images: Vec<InspectedImage>,
+    /// Further images, in the plain data of files that have nvcc's own section too. cuobjdump does not
+    /// list them, and the program picks among them itself, so they have no say in the verdict.
+    pub data_images: Vec<InspectedImage>,
     /// What would be linked into one binary, largest first. Dropping a target saves its bytes.
     pub targets: Vec<TargetSize>,
     pub total_bytes: u64,
@@ -55,13 +59,28 @@ pub struct TargetSize {
 impl Inspection {
     /// The images that `--gpu` asked about and that cannot run.
     pub fn unrunnable(&self) -> impl Iterator<Item = &InspectedImage> {
+        let runs = |image: &InspectedImage| image.verdict.is_some_and(Verdict::runs);
+        let alternatives: HashSet<_> = self
+            .images
+            .iter()
+            .filter(|it| it.is_data() && runs(it))
+            .map(|it| (&it.path, &it.kernels))
+            .collect();
+        let has_alternative = move |image: &InspectedImage| {
+            image.is_data() && alternatives.contains(&(&image.path, &image.kernels))
+        };
         self.images
             .iter()
-            .filter(|image| self.gpu.is_some() && !image.verdict.is_some_and(Verdict::runs))
+            .filter(move |image| self.gpu.is_some() && !runs(image) && !has_alternative(image))
     }
 }
 
 impl InspectedImage {
+    /// Whether it is in a host file, but not where the CUDA runtime registers it from.
+    pub fn is_data(&self) -> bool {
+        self.section.as_ref().is_some_and(|section| !section.contains("fatbin"))
+    }
+
     fn name(&self) -> String {
         let member = self.member.as_ref().map(|member| format!("({member})")).unwrap_or_default();
         let offset = self.section.as_ref().map(|_| format!("@{}", self.offset)).unwrap_or_default();
@@ -92,6 +111,14 @@ impl Display for Inspection {
             self.images.iter().try_for_each(|image| write_details(f, image, self.gpu.is_some()))?;
         } else {
             self.write_overview(f)?;
+        }
+        if !self.data_images.is_empty() {
+            let size = bytes(self.data_images.iter().map(|image| image.bytes).sum());
+            writeln!(
+                f,
+                "and {} ({size}) in plain data, among which the program picks itself\n",
+                counted(self.data_images.len() as u64, "image")
+            )?;
         }
         self.write_sizes(f)?;
         let Some(gpu) = self.gpu else { return Ok(()) };
@@ -139,7 +166,7 @@ impl Inspection {
                     kind,
                     bytes(image.bytes),
                     kernels,
-                    image.name(),
+                    text::shortened(&image.name(), 60),
                     text::shortened(&image.targets.join(" "), 70),
                     runs.into(),
                     problem,

@@ -42,7 +42,9 @@ fn the_stand_in_is_traced_as_it_expects() -> Outcome {
     let stream = &traced.calls("cuStreamCreate")[0]["args"]["phStream"];
     let idle = |grid, block, bytes, stream| json!({"kernel": "idle", "grid": grid, "block": block, "shared_bytes": bytes, "stream": stream});
     assert_eq!(launch("cuLaunchKernel"), idle([2, 3, 4], [5, 6, 7], 8, stream.clone()));
-    assert_eq!(launch("cuLaunchKernelEx"), idle([8, 3, 2], [16, 4, 2], 512, stream.clone()));
+    let mut clustered = idle([8, 3, 2], [16, 4, 2], 512, stream.clone());
+    clustered["cluster"] = json!([2, 1, 1]);
+    assert_eq!(launch("cuLaunchKernelEx"), clustered);
     assert_eq!(launch("cuLaunchGrid"), idle([5, 6, 1], [8, 4, 2], 96, json!("0x0")));
 
     let on_real_gpu = crate::common::events(&in_tests("fixtures/recordings/expect.jsonl.zst"));

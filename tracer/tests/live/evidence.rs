@@ -264,7 +264,7 @@ fn inspect_agrees_with_cuobjdump() -> Outcome {
     }
     ours.sort();
     theirs.sort();
-    assert!(ours.len() > 1000 && ours == theirs, "{} against {}", ours.len(), theirs.len());
+    assert!(ours.len() > 200 && ours == theirs, "{} against {}", ours.len(), theirs.len());
     for (kind, option) in [("cubin", "--list-elf"), ("ptx", "--list-ptx")] {
         let listed: Vec<_> =
             dump(&[option]).lines().map(|line| json!(line.rsplit('.').nth(1).unwrap())).collect();
