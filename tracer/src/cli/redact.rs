@@ -15,7 +15,11 @@ pub fn run(recording: &Path, output: &Path) -> Result<()> {
     ensure!(!is_same, "{} is the recording itself; choose another path for -o", output.display());
     let mut redactor = Redactor::default();
     if recording != Path::new("-") {
-        replay(recording, |event| Ok(redactor.learn(event)))?;
+        // A first pass learns the names, so that a log which comes before them is redacted too.
+        replay(recording, |event| {
+            redactor.redact(event);
+            Ok(())
+        })?;
     }
     // The output appears only once it is whole.
     let cannot_write = || format!("cannot write {}", output.display());

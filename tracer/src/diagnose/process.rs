@@ -184,7 +184,7 @@ pub fn died_in_call(case: &Case) -> Option<Draft> {
         .died()
         .then(|| case.subject.process.about.as_ref().and_then(|about| about.exit_status))?;
     let message = format!(
-        "thread {} ended inside {}; the process: {}",
+        "thread {} ended inside {} (process {})",
         case.call.tid,
         case.call.name,
         fate(case.subject)

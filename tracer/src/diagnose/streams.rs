@@ -92,10 +92,10 @@ pub fn stalled_calls(subject: Subject) -> Vec<Draft> {
         .as_ref()
         .filter(|_| process.has_exited())
         .map_or(model.duration_ns(), |exit| exit.ts_ns);
-    // A thread that went on, or that ended before its process, left its call at an unknown time.
+    let was_killed = process.about.as_ref().is_some_and(|about| about.signal.is_some());
+    // A thread that went on, or that ended by itself, left its call at an unknown time.
     let was_stuck = |call: &&Call| {
-        call.ended != Some(Ending::Unobserved)
-            && (call.ended != Some(Ending::Died) || process.has_exited())
+        call.ended != Some(Ending::Unobserved) && (call.ended != Some(Ending::Died) || was_killed)
     };
     let stuck = process
         .unreturned

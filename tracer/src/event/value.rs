@@ -60,10 +60,10 @@ pub struct Fields(pub Vec<(SmolStr, Value)>);
 impl Fields {
     /// The value at a dotted path.
     pub fn get(&self, path: &str) -> Option<&Value> {
-        self.0.iter().find_map(|(name, value)| match (path.strip_prefix(name.as_str())?, value) {
-            ("", _) => Some(value),
-            (rest, Value::Fields(inner)) => inner.get(rest.strip_prefix('.')?),
-            _ => None,
+        let find = |name: &str| self.0.iter().find(|(own, _)| own == name).map(|(_, value)| value);
+        find(path).or_else(|| {
+            let (outer, rest) = path.split_once('.')?;
+            if let Value::Fields(inner) = find(outer)? { inner.get(rest) } else { None }
         })
     }
 }

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 const MAX_THREADS: usize = 1 << 16;
 
 /// Where a call does its work, as far as is known.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Location {
     pub context: Option<u64>,
     pub device: Option<u32>,

@@ -37,7 +37,7 @@ pub struct Syncs {
     /// When a graph whose kernels are not known was last replayed.
     pub unknown_graph_ns: Option<u64>,
     /// When the latest clean synchronisation of a stream, or of all streams, began.
-    clean_ns: HashMap<(Option<u64>, Option<u32>, Option<Stream>), u64>,
+    clean_ns: HashMap<(Location, Option<Stream>), u64>,
 }
 
 impl Syncs {
@@ -64,15 +64,14 @@ impl Syncs {
                 .handle(Role::Context)
                 .is_none_or(|context| location.context.is_none_or(|own| own == context))
             {
-                self.clean_ns.insert((location.context, location.device, stream), call.ts_ns);
+                self.clean_ns.insert((location, stream), call.ts_ns);
             }
         }
     }
 
     /// The kernels queued in that context since their stream last synchronised cleanly, latest first.
     pub fn unfinished(&self, kernels: &Kernels, place: Location) -> Vec<Option<SmolStr>> {
-        let clean_ns =
-            |it: Location, stream| self.clean_ns.get(&(it.context, it.device, stream)).copied();
+        let clean_ns = |it: Location, stream| self.clean_ns.get(&(it, stream)).copied();
         let latest_ns = |kernel: &Kernel| {
             let here = kernel.streams.iter().filter(|it| {
                 place.context.is_none() || it.location.context.is_none_or(|_| it.location == place)

@@ -71,11 +71,6 @@ impl Redactor {
         Some(event)
     }
 
-    /// Takes note of the names in an event, so that a log which comes before them is redacted too.
-    pub fn learn(&mut self, event: Event) {
-        self.redact(event);
-    }
-
     fn call(&mut self, call: &mut Call) {
         let Some(function) = call.interpret().function else {
             return call.args = Fields::default();

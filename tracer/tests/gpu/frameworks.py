@@ -4,36 +4,35 @@ import collections
 import json
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from harness import WORKLOADS, Harness, Traced, same
 
 
-def kernel_runs(traced: Traced) -> dict[str, int]:
-    """By name as the profilers print it."""
+def demangled_counts(counts: Iterable[tuple[str, int]]) -> collections.Counter[str]:
+    """By name as the profilers print it. They leave a symbol as it is when their own demangler gives up."""
+    pairs = list(counts)
+    symbols = "\n".join(symbol for symbol, _ in pairs)
+    names = subprocess.check_output(["c++filt", "--no-verbose", "--no-recurse-limit"], input=symbols, text=True)
+    totals: collections.Counter[str] = collections.Counter()
+    for name, (_, count) in zip(names.splitlines(), pairs, strict=True):
+        totals[name] += count
+    return +totals
+
+
+def kernel_runs(traced: Traced) -> collections.Counter[str]:
     kernels = [kernel for process in traced.report["processes"] for kernel in process["kernels"]]
     same([kernel for kernel in kernels if kernel["symbol"] is None], [], "kernels without a name")
-    symbols = "\n".join(kernel["symbol"] for kernel in kernels)
-    demangle = ["c++filt", "--no-verbose", "--no-recurse-limit"]
-    names = subprocess.check_output(demangle, input=symbols, text=True).splitlines()
-    runs: collections.Counter[str] = collections.Counter()
-    for name, kernel in zip(names, kernels, strict=True):
-        runs[name] += kernel["launches"] + kernel["graph_launches"]
-    return +runs
+    return demangled_counts((it["symbol"], it["launches"] + it["graph_launches"]) for it in kernels)
 
 
 def agrees_with_profiler(traced: Traced) -> str:
-    expected: dict[str, int] = json.loads(traced.healthy().stdout.splitlines()[-1])
+    expected = demangled_counts(json.loads(traced.healthy().stdout.splitlines()[-1]).items())
     actual = kernel_runs(traced)
-    # The profiler leaves a symbol as it is when its own demangler gives up.
-    mangled = [name for name in expected if name.startswith("_Z")]
-    plain = subprocess.check_output(["c++filt", "--no-verbose", "--no-recurse-limit"], input="\n".join(mangled), text=True)
-    for symbol, name in zip(mangled, plain.splitlines(), strict=True):
-        expected[name] = expected.pop(symbol)
-    differing = {name: (expected.get(name), actual.get(name)) for name in expected | actual}
-    same({name: pair for name, pair in differing.items() if pair[0] != pair[1]}, {}, "(profiler, gputrace) counts")
+    differing = {name: (expected[name], actual[name]) for name in expected | actual if expected[name] != actual[name]}
+    same(differing, {}, "(profiler, gputrace) counts")
     same(len(expected) > 0, True, "the profiler saw kernels")
-    return f"{sum(actual.values())} runs of {len(actual)} kernels equal the profiler's"
+    return f"{actual.total()} runs of {len(actual)} kernels equal the profiler's"
 
 
 def launched_seven_times(traced: Traced, symbol: str, block: int) -> str:
@@ -110,7 +109,11 @@ def every_kind(harness: Harness) -> str:
     expected = {"host_to_device": (1230, 200, 1030), "device_to_host": (400, 400, 0)}
     same(copies, expected | {"device_to_device": (64, 0, 0), "memset": (50, 0, 0)}, "copies")
     (kernel,) = process["kernels"]
-    same([(shape["grid"][0], shape["cluster"]) for shape in kernel["shapes"]], [(1, None), (2, None), (4, [2, 1, 1])], "shapes")
+    same(
+        [(shape["grid"][0], shape["cluster"]) for shape in kernel["shapes"]],
+        [(1, None), (2, None), (4, [2, 1, 1])],
+        "shapes",
+    )
     same([stream["stream"] for stream in kernel["streams"]], ["0x2"], "streams")
     return "allocations, copies and launches of each kind"
 
