@@ -27,6 +27,7 @@ struct Traced {
     seen: HashSet<Inode>,
     libraries: Vec<Library>,
     went_unseen: bool,
+    child_went_unseen: bool,
 }
 
 pub struct Tree {
@@ -87,6 +88,16 @@ impl Tree {
         libraries.into_iter().for_each(|library| self.mailbox.post(ts_ns, Event::Library(library)));
         if !inherits_probes {
             self.scan_running(pid, ts_ns);
+            if self.traced[&pid].libraries.is_empty() && Target(pid).has_ended() {
+                self.missed_child(parent_pid, ts_ns);
+            }
+        }
+    }
+
+    fn missed_child(&mut self, parent_pid: u32, ts_ns: u64) {
+        let parent = self.traced.get_mut(&parent_pid).filter(|it| !it.libraries.is_empty());
+        if parent.is_some_and(|it| !std::mem::replace(&mut it.child_went_unseen, true)) {
+            self.warn(parent_pid, ts_ns, "at least one child that it forked ended before it had probes, so calls may have been missed".into());
         }
     }
 

@@ -116,10 +116,7 @@ fn inspect_file(path: &Path, is_named: bool, problems: &mut Vec<String>) -> Resu
             (Stage::Object, image::embedded(whole, &mut host))
         }
         Kind::Object => (Stage::Linked, image::embedded(whole, &mut host)),
-        _ => (
-            Stage::Loose,
-            vec![Embedded { offset: 0, bytes: whole.len(), member: None, section: String::new() }],
-        ),
+        _ => (Stage::Loose, image::loose(whole)),
     };
     problems.extend(
         host.problem

@@ -52,7 +52,14 @@ fn parts<'a>(case: &Case<'a>, link: &'a Link) -> Vec<Part<'a>> {
             symbols: usable.filter_map(|code| code.symbols.as_ref()).collect(),
         }
     };
-    link.inputs.iter().enumerate().map(part).collect()
+    let mut parts: Vec<Part> = link.inputs.iter().enumerate().map(part).collect();
+    let mut names = HashSet::default();
+    for (index, part) in parts.iter_mut().enumerate() {
+        if part.input.code != Some(FILE_NOT_FOUND) && !names.insert(part.name.clone()) {
+            part.name += &format!(" (input {})", index + 1);
+        }
+    }
+    parts
 }
 
 pub fn symbol_text(symbol: &str) -> String {
@@ -179,8 +186,9 @@ fn unresolved<'a>(case: &Case<'a>, parts: &[Part<'a>]) -> IndexMap<&'a str, Vec<
         quoted_after(case.compiler_log().unwrap_or_default(), "Undefined reference to").collect();
     let mut missing: IndexMap<&str, Vec<String>> =
         logged.iter().map(|symbol| (*symbol, Vec::new())).collect();
-    let may_deduce =
-        logged.is_empty() && added().all(is_known) && !case.subject.process.attached_late();
+    let may_deduce = logged.is_empty()
+        && added().all(is_known)
+        && case.link().is_some_and(|link| link.seen_created);
     for part in added().filter(|part| !part.is_library()) {
         let needed: indexmap::IndexSet<&str> = part
             .symbols
@@ -234,12 +242,25 @@ pub fn unresolved_in_link(case: &Case) -> Option<Draft> {
     )
 }
 
-/// Whether an input failed, and nothing by its name was added afterwards.
-pub fn is_lacking(link: &Link, input: &Input) -> bool {
+/// Whether an input failed, and nothing with its symbols, or else by its name, was added afterwards.
+pub fn is_lacking(subject: Subject, link: &Link, input: &Input) -> bool {
+    if input.code == Some(0) {
+        return false;
+    }
     let stem =
         |input: &Input| input.name.as_deref().map(|name| super::recovery::stem(name).to_owned());
+    let definitions = |input: &Input| -> HashSet<&String> {
+        let description = subject.image(input.image).and_then(|it| it.description.as_ref());
+        let code = description.into_iter().flat_map(|it| &it.code);
+        code.filter_map(|code| code.symbols.as_ref()).flat_map(|it| &it.defined).collect()
+    };
+    let wanted = definitions(input);
+    let replaces = |other: &Input| match definitions(other) {
+        given if given.is_empty() || wanted.is_empty() => stem(other) == stem(input),
+        given => !given.is_disjoint(&wanted),
+    };
     let mut later = link.inputs.iter().skip_while(|other| !std::ptr::eq(*other, input));
-    input.code != Some(0) && !later.any(|other| other.code == Some(0) && stem(other) == stem(input))
+    !later.any(|other| other.code == Some(0) && replaces(other))
 }
 
 /// For an input that could not be added: how the link then ended.
@@ -257,7 +278,7 @@ pub fn aftermath(case: &Case) -> Option<String> {
 fn is_explained_by_input(case: &Case) -> bool {
     let link =
         case.link().filter(|_| case.call.meaning() == Meaning::CompleteLink && is_link_error(case));
-    link.is_some_and(|link| link.inputs.iter().any(|input| is_lacking(link, input)))
+    link.is_some_and(|link| link.inputs.iter().any(|input| is_lacking(case.subject, link, input)))
         && duplicate_symbol(case).is_none()
 }
 

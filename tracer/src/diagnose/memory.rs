@@ -126,7 +126,7 @@ pub fn bad_free(case: &Case) -> Option<Draft> {
             .fix("trace from the start to see where it came from"),
         _ => {
             draft(format!("{name} refused {address}, which is no live allocation that was traced"))
-                .fix("check that the driver allocated it; memory from malloc is freed with free")
+                .fix("check that the driver allocated it, and that its context was not destroyed, which frees it; memory from malloc is freed with free")
         }
     })
 }

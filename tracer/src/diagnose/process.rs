@@ -212,6 +212,9 @@ pub fn call_failed(case: &Case) -> Option<Draft> {
         NOT_INITIALISED if case.call.meaning() != Meaning::Initialise => {
             draft.fix("call cuInit first")
         }
+        NOT_INITIALISED if case.subject.process.attached_late() => draft.fix(
+            "check whether it was forked after its parent had started the driver, which gives this result; if so, use spawn or exec",
+        ),
         INVALID_VALUE if case.call.meaning().is_allocation() && case.call.bytes() == Some(0) => {
             draft.fix("ask for at least one byte")
         }

@@ -49,11 +49,12 @@ fn added_later(case: &Case) -> Option<String> {
         .inputs
         .iter()
         .find(|input| input.image == case.call.image && input.code == case.call.code)?;
-    let was_replaced = !super::links::is_lacking(link, input) && link.code != case.call.code;
+    let was_replaced =
+        !super::links::is_lacking(case.subject, link, input) && link.code != case.call.code;
     if was_replaced && (input.name.is_some() || link.code == Some(0)) {
         return Some(format!(
             "adding {} again, successfully",
-            input.name.as_deref().map_or("an input", file_name)
+            input.name.as_deref().filter(|name| !name.is_empty()).map_or("an input", file_name)
         ));
     }
     (case.has_code(&[FILE_NOT_FOUND]) && link.code == Some(0))
@@ -124,8 +125,9 @@ fn found_later(case: &Case) -> Option<String> {
         );
         let is_same_kernel = seen.text(Role::Name).is_some_and(|found| is_same_name(&found, &name));
         // An optional kernel: the next thing that the program did was to settle for another.
-        let is_substitute =
-            seen.handle(Role::Module) == case.call.handle(Role::Module) && !is_elsewhere;
+        let is_substitute = seen.handle(Role::Module) == case.call.handle(Role::Module)
+            && seen.meaning() == case.call.meaning()
+            && !is_elsewhere;
         if is_same_kernel || is_substitute {
             return Some(brief(next));
         }
@@ -141,7 +143,10 @@ fn went_on_with_less(case: &Case) -> Option<String> {
         (Some(failed), Some(done)) => {
             failed.kernel.is_some()
                 && failed.kernel == done.kernel
-                && failed.grid.is_some_and(|grid| !grid.contains(&0))
+                && failed
+                    .grid
+                    .zip(done.grid)
+                    .is_some_and(|(failed, done)| keeps_the_work(failed, done))
                 && !case.has_code(&STICKY)
         }
         _ if case.has_code(&[OUT_OF_MEMORY]) => {
@@ -153,4 +158,12 @@ fn went_on_with_less(case: &Case) -> Option<String> {
         }
     };
     is_stand_in.then(|| brief(next))
+}
+
+/// A grid that was too tall is made good by reshaping or splitting it, not by any small launch.
+fn keeps_the_work(failed: [u32; 3], done: [u32; 3]) -> bool {
+    let limit = u32::from(u16::MAX);
+    let is_too_tall = failed[1..].iter().any(|blocks| *blocks > limit);
+    let blocks = done.into_iter().fold(1, u32::saturating_mul);
+    !failed.contains(&0) && (!is_too_tall || blocks > limit / 2)
 }

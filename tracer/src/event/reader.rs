@@ -81,6 +81,7 @@ impl Iterator for Reader {
 fn check_start(line: &[u8]) -> Result<()> {
     let start: serde_json::Value = serde_json::from_slice(line).unwrap_or_default();
     ensure!(start["type"] == "start", "{NOT_A_RECORDING}: its first line is no `start` event");
+    ensure!(start["format"].is_u64(), "line 1 is damaged: its `format` is no whole number");
     ensure!(
         start["format"] == FORMAT,
         "recorded in format {} by gputrace {}, but this gputrace reads format {FORMAT}; upgrade it",

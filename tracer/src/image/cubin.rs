@@ -90,8 +90,11 @@ pub fn describe(bytes: &[u8], description: &mut Description) {
 fn salvage_symbols(bytes: &[u8]) -> Option<Symbols> {
     let names = bytes[..bytes.len().min(SALVAGED_BYTES)].split(|byte| *byte == 0);
     let functions = names.filter_map(|name| str::from_utf8(name.strip_prefix(b".text.")?).ok());
-    let kernels: Vec<_> =
-        functions.map(|name| Kernel { symbol: name.into(), ..Kernel::default() }).collect();
+    let functions: indexmap::IndexSet<&str> = functions.collect();
+    let kernels: Vec<_> = functions
+        .into_iter()
+        .map(|name| Kernel { symbol: name.into(), ..Kernel::default() })
+        .collect();
     (!kernels.is_empty()).then(|| Symbols { kernels, omitted: 1, ..Symbols::default() })
 }
 

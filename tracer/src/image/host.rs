@@ -37,6 +37,13 @@ pub fn embedded(bytes: Bytes, description: &mut Description) -> Vec<Embedded> {
     found
 }
 
+/// The images in a file that is GPU code itself. A dumped section is one fatbin after another.
+pub fn loose(bytes: Bytes) -> Vec<Embedded> {
+    let several = (kind(bytes) == Kind::Fatbin).then(|| scan(bytes)).filter(|all| all.len() > 1);
+    let place = |(offset, bytes)| Embedded { offset, bytes, member: None, section: String::new() };
+    several.unwrap_or(vec![(0, bytes.len())]).into_iter().map(place).collect()
+}
+
 fn search_archive(bytes: Bytes, found: &mut Vec<Embedded>) -> object::Result<()> {
     let cache = bytes.cached();
     for member in ArchiveFile::parse(&cache)?.members() {

@@ -13,7 +13,7 @@ mod unknown;
 
 pub use bytes::{Bytes, Source};
 pub use description::*;
-pub use host::{Embedded, embedded};
+pub use host::{Embedded, embedded, loose};
 
 use object::elf;
 

@@ -29,6 +29,8 @@ pub struct Setting {
     pub link: Option<u64>,
     /// The first stream and the thread of a capture that was open.
     pub capture: Option<(Stream, u32)>,
+    /// When a handle that it was given had been released.
+    pub released_ns: Option<u64>,
 }
 
 pub struct Failure {
@@ -165,9 +167,10 @@ fn subject(call: Interpreted, setting: &Setting, images: &Images) -> String {
     let launch = || {
         call.launch.as_ref().map(|launch| {
             format!(
-                "{:?} {:?} {:?}",
+                "{:?} {:?} {:?} {:?}",
                 launch.kernel,
                 launch.block,
+                launch.shared_bytes,
                 launch.grid.map(|it| it.map(|n| n.min(1) + u32::from(n > 65535)))
             )
         })
@@ -201,6 +204,7 @@ fn follows_from(call: Interpreted, setting: &Setting, cause: &Failure) -> bool {
     let is_refused = matches!(code, INVALID_VALUE | INVALID_HANDLE | NOT_FOUND | INVALID_IMAGE);
     // A handle that was never given out holds whatever its variable held.
     let uses_no_module = setting.module.is_none()
+        && setting.released_ns < Some(cause.latest_ns)
         && (code == INVALID_HANDLE || is_null(Role::Module) || is_null(Role::Function));
     let takes_code = !call.meaning().is_load()
         && (call.has(Role::Module) || call.has(Role::Function) || call.name.contains("Func"));

@@ -22,6 +22,8 @@ pub struct Link {
     pub log: Option<String>,
     output_address: Option<u64>,
     pub destroyed: bool,
+    /// Otherwise it may have inputs from before the attach.
+    pub seen_created: bool,
 }
 
 pub struct Input {
@@ -52,7 +54,10 @@ impl Links {
         }
         // A link that was begun before the attach is met only now.
         if call.meaning() == Meaning::CreateLink || self.ids.get(handle).is_none() {
-            let id = self.all.add(Link::default());
+            let id = self.all.add(Link {
+                seen_created: call.meaning() == Meaning::CreateLink,
+                ..Link::default()
+            });
             self.ids
                 .acquire(handle, call.end_ns(), id)
                 .into_iter()

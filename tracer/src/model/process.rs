@@ -144,6 +144,7 @@ impl Process {
             );
             setting.link_of_module = module.and_then(|module| module.link);
             setting.capture = self.captures.any_open();
+            setting.released_ns = self.tombstones.among(call).map(|released| released.ts_ns);
             let mut failures = std::mem::take(&mut self.failures);
             failures.failed(call, setting, images, |setting| Situation::of(self, call, setting));
             self.failures = failures;

@@ -126,8 +126,21 @@ impl Redactor {
             .fold(redacted, |redacted, ending| format!("{redacted}.{ending}"))
     }
 
-    /// Redacts the words of a text that are paths, or parts of paths that are known.
+    /// The linker quotes the names of its inputs, which can hold spaces and need no ending.
     fn prose(&mut self, text: &str) -> String {
+        let pieces: Vec<&str> = text.split('\'').collect();
+        let redact = |(index, piece): (usize, &&str)| {
+            let lead = pieces[..index].last().filter(|_| index + 1 < pieces.len());
+            let is_input = lead.is_some_and(|lead| {
+                lead.ends_with(" in ") || lead.ends_with(' ') && piece.contains('/')
+            });
+            if is_input { self.path(piece) } else { self.words(piece) }
+        };
+        pieces.iter().enumerate().map(redact).collect::<Vec<_>>().join("'")
+    }
+
+    /// Redacts the words of a text that are paths, or parts of paths that are known.
+    fn words(&mut self, text: &str) -> String {
         let is_break = |c: char| c.is_whitespace() || "'\"`,;:()".contains(c);
         let mut redact = |piece: &str| {
             let word = piece.trim_end_matches(is_break);

@@ -12,6 +12,9 @@ tests![
     a_failed_image_is_whole_however_the_program_treats_it,
     healthy_images_are_saved_only_when_asked,
     a_failed_link_is_extracted_ready_for_the_real_tools,
+    a_link_after_an_attach_is_diagnosed_without_a_log,
+    a_namesake_does_not_replace_a_failed_link_input,
+    a_name_without_an_ending_is_redacted_from_a_log,
     ptxas_gives_the_message_while_the_job_runs_on,
     a_file_is_read_only_with_the_targets_rights,
     the_real_stub_is_diagnosed,
@@ -119,6 +122,40 @@ fn a_failed_link_is_extracted_ready_for_the_real_tools() -> Outcome {
     };
     tool("ptxas", &files[0]).ok();
     assert_has(&tool("nvlink", &files[1]).stderr, "Undefined reference to 'helper'");
+    Ok(())
+}
+
+fn a_link_after_an_attach_is_diagnosed_without_a_log() -> Outcome {
+    let mut target = Running::steps("init ready link add ptx caller.ptx complete");
+    let attached = Attached::to(&target, &[]);
+    target.go_on();
+    assert_has(&attached.finish().report["findings"].to_string(), "caller.ptx needs helper");
+    Ok(())
+}
+
+fn copy_of(fixture: &str, name: &str) -> String {
+    let path = scratch().join(name);
+    std::fs::copy(in_tests("fixtures/images").join(fixture), &path).unwrap();
+    path.display().to_string()
+}
+
+fn a_namesake_does_not_replace_a_failed_link_input() -> Outcome {
+    let (bad, other) = (copy_of("syntax-error.ptx", "jit"), copy_of("other.ptx", "jit"));
+    let traced = trace(&steps(&format!("init link add ptx {bad} add ptx {other} complete")));
+    assert_eq!(verdicts(&traced.report), "ptx-compile-error");
+    Ok(())
+}
+
+fn a_name_without_an_ending_is_redacted_from_a_log() -> Outcome {
+    let folder = scratch();
+    std::fs::copy(in_tests("fixtures/images/caller.ptx"), folder.join("secret")).unwrap();
+    let program = steps("init logs link add ptx secret complete").join(" ");
+    let traced = trace(&["sh", "-c", &format!("cd {} && exec {program}", folder.display())]);
+    assert_has(&json!(traced.of_type("log")).to_string(), "'secret'");
+    let redacted = folder.join("redacted.jsonl");
+    run(gputrace().arg("redact").arg(&traced.recording).arg("-o").arg(&redacted)).ok();
+    let text = std::fs::read_to_string(redacted).unwrap();
+    assert!(!text.contains("secret") && text.contains("'helper'"), "{text}");
     Ok(())
 }
 

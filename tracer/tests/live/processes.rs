@@ -15,6 +15,7 @@ tests![
     the_first_calls_of_more_processes_than_cpus_are_caught,
     a_deleted_library_is_traced,
     an_attach_takes_in_present_and_future_children,
+    a_child_that_ends_unprobed_is_owned_up_to,
     other_users_of_the_library_are_not_traced,
     a_stopped_or_killed_gputrace_does_not_strand_the_target,
     ids_are_given_in_both_pid_namespaces,
@@ -172,6 +173,19 @@ fn an_attach_takes_in_present_and_future_children() -> Outcome {
     );
     assert_eq!(column(processes, "attached_late"), json!([true, true, true]));
     assert_eq!(column(processes, "exit_status"), json!([0, 0, 0]));
+    Ok(())
+}
+
+fn a_child_that_ends_unprobed_is_owned_up_to() -> Outcome {
+    let mut target = Running::steps("ready repeat 3 fork count-devices end end");
+    let attached = Attached::to(&target, &[]);
+    attached.tracer.pause();
+    target.go_on();
+    target.finish().ok();
+    attached.tracer.signal(Signal::SIGCONT);
+    let traced = attached.finish();
+    assert_eq!(traced.of_type("notice").len(), 1);
+    assert_has(&traced.finished.stderr, "ended before it had probes");
     Ok(())
 }
 

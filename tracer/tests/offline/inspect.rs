@@ -77,3 +77,18 @@ fn what_cannot_be_read_is_said() {
     assert_eq!(inspect("truncated.cubin --gpu sm_90").status, 1);
     assert_eq!(inspect("/bin/sh").ok().stdout, "no GPU code found\n");
 }
+
+#[test]
+fn every_fatbin_of_a_dumped_section_is_listed() {
+    let folder = tempfile::tempdir().unwrap();
+    let dump = folder.path().join("section.bin");
+    let read = |name| std::fs::read(in_tests("fixtures/images").join(name)).unwrap();
+    std::fs::write(&dump, [read("sm80.fatbin"), read("sm90.fatbin")].concat()).unwrap();
+    let listing = inspect(&format!("--json {}", dump.display())).ok().json();
+    assert_eq!(column(&listing["images"], "targets"), json!([["sm_80"], ["sm_80", "sm_90"]]));
+}
+
+#[test]
+fn a_cut_cubin_lists_each_kernel_once() {
+    assert_eq!(inspect("truncated.cubin").stdout.matches("idle").count(), 1);
+}
