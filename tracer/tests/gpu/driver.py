@@ -23,7 +23,8 @@ def case(name: str, steps: str, codes: str, findings: str) -> Check:
     def check(harness: Harness) -> str:
         traced = harness.start(name, harness.folder / "steps", *steps.split())
         crash = ["SEGV"] if traced.status == 128 + signal.SIGSEGV else []
-        same(" ".join(traced.stdout.split() + crash), codes, "codes")
+        seen = " ".join(traced.stdout.split() + crash)
+        same(seen in codes.split(" or "), True, f"codes {seen!r} among {codes!r}")
         rules, _, words = findings.partition(": ")
         same(traced.verdicts(), rules, "findings")
         text = json.dumps(traced.report["findings"], ensure_ascii=False)

@@ -25,10 +25,8 @@ impl Case {
     pub fn run(self) -> Outcome {
         let traced = trace(&steps(&self.steps));
         let crash = (traced.finished.status == 128 + libc::SIGSEGV).then_some("SEGV");
-        assert_eq!(
-            traced.finished.stdout.lines().chain(crash).collect::<Vec<_>>().join(" "),
-            self.codes
-        );
+        let codes = traced.finished.stdout.lines().chain(crash).collect::<Vec<_>>().join(" ");
+        assert!(self.codes.split(" or ").any(|it| it == codes), "{codes}, not {}", self.codes);
         let (rules, words) = self.findings.split_once(": ").unwrap_or((&self.findings, ""));
         assert_eq!(verdicts(&traced.report), rules, "{}", traced.finished.stderr);
         assert_has(&traced.report["findings"].to_string(), words);
