@@ -121,6 +121,10 @@ impl Meaning {
         )
     }
 
+    pub fn is_release(self) -> bool {
+        matches!(self, Self::Free | Self::ReleasePhysical | Self::Unmap)
+    }
+
     pub fn is_memory(self) -> bool {
         use Meaning::*;
         self.is_allocation()

@@ -101,8 +101,7 @@ fn reasons(lines: &[String], function: &str) -> Option<String> {
     let is_ours = |message: &&str| {
         message.rsplit(' ').next().map(crate::api::family) == Some(crate::api::family(function))
     };
-    let own =
-        if ends_a_call(last) { Some(earlier).filter(|_| is_ours(last))? } else { return None };
+    let own = (ends_a_call(last) && is_ours(last)).then_some(earlier)?;
     let mut reasons = own[own.iter().rposition(ends_a_call).map_or(0, |end| end + 1)..].to_vec();
     reasons.dedup();
     (!reasons.is_empty()).then(|| reasons.join("\n"))

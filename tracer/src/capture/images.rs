@@ -4,7 +4,7 @@ use super::collector::Emit;
 use super::evidence::{Store, Taken};
 use super::investigator::{Investigator, Task};
 use crate::api::{Meaning, Role};
-use crate::event::{Ending, Event, Image, ImagePolicy, Interpreted};
+use crate::event::{Event, Image, ImagePolicy, Interpreted};
 use crate::image::{self, Depth, Description, Flaw, Kind, Problem};
 use foldhash::{HashMap, HashSet};
 use sha2::{Digest, Sha256};
@@ -77,12 +77,11 @@ impl Images {
         emit: Emit,
     ) -> Option<u64> {
         let meaning = call.meaning();
-        let has_failed = call.failed() || call.ended == Some(Ending::Died);
         let has_image = (meaning.is_load()
             || matches!(meaning, Meaning::AddLinkInput | Meaning::CompleteLink))
             && (call.handle(Role::Image).is_some() || call.has(Role::Path));
         let id = has_image.then(|| self.admit(call, taken, emit));
-        if has_failed {
+        if call.failed_or_died() {
             self.examine(call, id, program_files);
         }
         if id.is_some()

@@ -2,7 +2,7 @@
 
 use super::target::Target;
 use crate::api::{Meaning, Role};
-use crate::event::{Interpreted, LogSource, Value};
+use crate::event::{Interpreted, LogSource};
 use crate::image::Bytes;
 use foldhash::HashMap;
 
@@ -67,11 +67,12 @@ impl JitLogs {
 }
 
 fn buffers(call: Interpreted, target: Target) -> Vec<Buffer> {
-    let list = |role| call.values(role).next().map_or(&[][..], Value::as_list);
     let value = |option: &str| {
-        let index =
-            list(Role::Options).iter().position(|own| own.as_text().as_deref() == Some(option))?;
-        list(Role::OptionValues).get(index)?.as_u64()
+        let index = call
+            .list(Role::Options)
+            .iter()
+            .position(|own| own.as_text().as_deref() == Some(option))?;
+        call.list(Role::OptionValues).get(index)?.as_u64()
     };
     let buffer = |(source, option): (LogSource, &str)| {
         // The size is an unsigned int in the place of a pointer.

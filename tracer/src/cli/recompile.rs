@@ -128,11 +128,7 @@ fn with_driver(failed: &Uncompiled, folder: &Path) -> Option<String> {
         })
     };
     let is_on_host = failed.process.about.as_ref().is_some_and(|about| about.container.is_none());
-    let named = failed
-        .process
-        .libraries
-        .iter()
-        .rfind(|library| is_on_host && library.api == crate::api::Api::Cuda);
+    let named = failed.process.library(crate::api::Api::Cuda).filter(|_| is_on_host);
     let library = named
         .filter(|it| Path::new(&it.path).is_file())
         .and_then(|it| File::open(&it.path).ok())

@@ -32,8 +32,12 @@ impl<'a> Subject<'a> {
         self.model.images.get(id?)
     }
 
+    pub fn description(self, id: Option<u64>) -> Option<&'a Description> {
+        self.image(id)?.description.as_ref()
+    }
+
     pub fn libcuda(self) -> Option<&'a Library> {
-        self.process.libraries.iter().rfind(|library| library.api == Api::Cuda)
+        self.process.library(Api::Cuda)
     }
 
     pub fn driver(self) -> Option<Version> {
@@ -83,7 +87,7 @@ impl<'a> Case<'a> {
     }
 
     pub fn description(&self) -> Option<&'a Description> {
-        self.image()?.description.as_ref()
+        self.subject.description(self.failure.setting.image)
     }
 
     /// The image, unless the call failed for a reason that no image could cause.

@@ -1,7 +1,6 @@
 //! Rules about contexts, and about handles that are not valid where they are used.
 
 use super::case::{Case, Draft};
-use crate::api::Meaning;
 use crate::api::codes::*;
 use crate::event::Address;
 use crate::model::situation::Tombstone;
@@ -69,8 +68,7 @@ pub fn stale_handle(case: &Case) -> Option<Draft> {
     let is_refused =
         case.has_code(&[INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, CONTEXT_DESTROYED])
             || case.died() && super::process::crashed(case.subject);
-    let is_free =
-        matches!(case.call.meaning(), Meaning::Free | Meaning::ReleasePhysical | Meaning::Unmap);
+    let is_free = case.call.meaning().is_release();
     let fix = "keep it alive until its last use, or get a new one";
     let Some(released) =
         case.failure.situation.released.as_ref().filter(|_| is_refused && !is_free)

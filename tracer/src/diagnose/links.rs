@@ -250,9 +250,8 @@ pub fn is_lacking(subject: Subject, link: &Link, input: &Input) -> bool {
     let stem =
         |input: &Input| input.name.as_deref().map(|name| super::recovery::stem(name).to_owned());
     let definitions = |input: &Input| -> HashSet<&String> {
-        let description = subject.image(input.image).and_then(|it| it.description.as_ref());
-        let code = description.into_iter().flat_map(|it| &it.code);
-        code.filter_map(|code| code.symbols.as_ref()).flat_map(|it| &it.defined).collect()
+        let symbols = subject.description(input.image).into_iter().flat_map(|it| it.symbols());
+        symbols.flat_map(|it| &it.defined).collect()
     };
     let wanted = definitions(input);
     let replaces = |other: &Input| match definitions(other) {

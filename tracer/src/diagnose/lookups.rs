@@ -90,8 +90,7 @@ pub fn whereabouts<'a>(case: &Case<'a>) -> Option<Whereabouts<'a>> {
     let name = case.call.text(Role::Name)?;
     let hits = case.subject.process.searches.get(name.as_str()).map_or(&[][..], Vec::as_slice);
     let symbols_of = |module: &'a Module| {
-        let description =
-            case.subject.image(module.image).and_then(|image| image.description.as_ref());
+        let description = case.subject.description(module.image);
         let defined = description.into_iter().flat_map(|it| {
             it.kernels()
                 .into_iter()

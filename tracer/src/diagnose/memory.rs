@@ -89,8 +89,7 @@ pub fn out_of_memory(case: &Case) -> Option<Draft> {
 }
 
 pub fn bad_free(case: &Case) -> Option<Draft> {
-    let is_free =
-        matches!(case.call.meaning(), Meaning::Free | Meaning::ReleasePhysical | Meaning::Unmap);
+    let is_free = case.call.meaning().is_release();
     let handle = case
         .call
         .number(Role::Address)

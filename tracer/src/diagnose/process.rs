@@ -47,9 +47,8 @@ pub fn no_driver(subject: Subject) -> Vec<Draft> {
         .as_ref()
         .filter(|missing| missing.api == Api::Cuda && subject.libcuda().is_none());
     let Some(missing) = missing else { return Vec::new() };
-    let in_container =
-        subject.process.about.as_ref().is_some_and(|about| about.container.is_some());
-    let fix = match in_container {
+
+    let fix = match subject.process.is_in_container() {
         true => {
             "start the container with the host's driver: `docker run --gpus all`, or the NVIDIA runtime class"
         }
@@ -140,15 +139,11 @@ pub fn no_device(case: &Case) -> Option<Draft> {
     });
     let fix = match has_module {
         _ if hidden.is_some() => format!("unset {variable}, or have it name a GPU that exists"),
-        _ if process.about.as_ref().is_some_and(|about| about.container.is_some()) => "give the container the GPU's device files".into(),
+        _ if process.is_in_container() => "give the container the GPU's device files".into(),
         Some(false) => "run on a machine with an NVIDIA GPU, and load its kernel module; libcuda alone is not enough".into(),
         _ => "check that the machine has a GPU, and that the process may open its device files".into(),
     };
-    let library = process
-        .libraries
-        .iter()
-        .rfind(|library| library.api == case.call.api)
-        .map(|library| &library.path);
+    let library = process.library(case.call.api).map(|library| &library.path);
     let draft = Draft::new("no-device", "the driver finds no GPU")
         .with_any("the environment has", hidden)
         .with_any("the host has", host);

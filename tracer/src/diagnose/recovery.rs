@@ -147,7 +147,6 @@ fn went_on_with_less(case: &Case) -> Option<String> {
                     .grid
                     .zip(done.grid)
                     .is_some_and(|(failed, done)| keeps_the_work(failed, done))
-                && !case.has_code(&STICKY)
         }
         _ if case.has_code(&[OUT_OF_MEMORY]) => {
             next.interpret().bytes()? >= case.failure.latest_bytes? / 2

@@ -142,6 +142,15 @@ impl<'a> Interpreted<'a> {
         self.code.is_some_and(|code| refusals.contains(&code))
     }
 
+    /// The elements of the argument that has `role`; none if it is no list.
+    pub fn list(self, role: Role) -> &'a [Value] {
+        self.values(role).next().map_or(&[], Value::as_list)
+    }
+
+    pub fn failed_or_died(self) -> bool {
+        self.failed() || self.ended == Some(Ending::Died)
+    }
+
     pub fn has(self, role: Role) -> bool {
         self.function.is_some_and(|function| function.has(role))
     }

@@ -47,8 +47,9 @@ impl Copies {
             let ends = [call.handle(Role::Source), call.handle(Role::Address)];
             return self.add_one(call, ends, call.bytes(), call.dur_ns, memory, from_start);
         }
-        let list = |role| call.values(role).next().map_or(&[][..], Value::as_list);
-        let (from, to, sizes) = (list(Role::Source), list(Role::Address), list(Role::Bytes));
+
+        let (from, to, sizes) =
+            (call.list(Role::Source), call.list(Role::Address), call.list(Role::Bytes));
         for (index, ((from, to), bytes)) in from.iter().zip(to).zip(sizes).enumerate() {
             self.add_one(
                 call,

@@ -69,10 +69,9 @@ impl Modules {
         location: Location,
         link: Option<(u64, bool)>,
     ) -> Option<u64> {
-        let has_failed = call.failed() || call.ended == Some(crate::event::Ending::Died);
         let handle = call.handle(Role::Module).filter(|_| call.succeeded());
         let id = self.all.add(Module {
-            state: if has_failed {
+            state: if call.failed_or_died() {
                 State::Failed
             } else {
                 call.succeeded().then_some(State::Loaded)?

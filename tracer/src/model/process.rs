@@ -16,7 +16,7 @@ use super::situation::Situation;
 use super::syncs::Syncs;
 use super::tombstones::Tombstones;
 use super::{Images, Location};
-use crate::api::{Meaning, Role};
+use crate::api::{Api, Meaning, Role};
 use crate::event::{self, Call, Change, Hit, Interpreted, Library, Log, LogSource, NoLibrary};
 use foldhash::HashMap;
 use smol_str::SmolStr;
@@ -87,6 +87,14 @@ impl Process {
 
     pub fn has_exited(&self) -> bool {
         self.about.as_ref().is_some_and(|about| about.change == Change::Exit)
+    }
+
+    pub fn is_in_container(&self) -> bool {
+        self.about.as_ref().is_some_and(|about| about.container.is_some())
+    }
+
+    pub fn library(&self, api: Api) -> Option<&Library> {
+        self.libraries.iter().rfind(|library| library.api == api)
     }
 
     pub fn uses_gpu(&self) -> bool {

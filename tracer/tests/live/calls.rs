@@ -91,15 +91,10 @@ fn a_call_begun_before_the_attach_is_left_out() -> Outcome {
 
 fn recorded_and_lost_add_up() -> Outcome {
     const SYNCS: u64 = 300_000;
-    let mut target = Running::steps(&format!(
+    let target = Running::steps(&format!(
         "{LOADED} quiet ready repeat {SYNCS} sync end alloc 4096 free-inside"
     ));
-    let attached = Attached::to(&target, &[]);
-    attached.tracer.pause();
-    target.go_on();
-    target.finish().ok();
-    attached.tracer.signal(Signal::SIGCONT);
-    let traced = attached.finish();
+    let traced = Attached::to(&target, &[]).sleep_through(target);
     let lost = traced.report["lost_by_class"]["sync"].as_u64().unwrap();
     assert!(lost > 0 && traced.events.last().unwrap()["lost"] == lost);
     assert_eq!(traced.calls("cuCtxSynchronize").len() as u64 + lost, SYNCS);

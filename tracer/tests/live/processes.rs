@@ -177,13 +177,8 @@ fn an_attach_takes_in_present_and_future_children() -> Outcome {
 }
 
 fn a_child_that_ends_unprobed_is_owned_up_to() -> Outcome {
-    let mut target = Running::steps("ready repeat 3 fork count-devices end end");
-    let attached = Attached::to(&target, &[]);
-    attached.tracer.pause();
-    target.go_on();
-    target.finish().ok();
-    attached.tracer.signal(Signal::SIGCONT);
-    let traced = attached.finish();
+    let target = Running::steps("ready repeat 3 fork count-devices end end");
+    let traced = Attached::to(&target, &[]).sleep_through(target);
     assert_eq!(traced.of_type("notice").len(), 1);
     assert_has(&traced.finished.stderr, "ended before it had probes");
     Ok(())
@@ -208,13 +203,8 @@ fn other_users_of_the_library_are_not_traced() -> Outcome {
 }
 
 fn a_stopped_or_killed_gputrace_does_not_strand_the_target() -> Outcome {
-    let mut target = waiting_to_open();
-    let attached = Attached::to(&target, &[]);
-    attached.tracer.pause();
-    target.go_on();
-    target.finish().ok();
-    attached.tracer.signal(Signal::SIGCONT);
-    let traced = attached.finish();
+    let target = waiting_to_open();
+    let traced = Attached::to(&target, &[]).sleep_through(target);
     assert_has(&traced.finished.stderr, "may have been missed");
 
     let mut target = Running::steps("init quiet ready repeat 2000 load good.ptx unload end ready");

@@ -245,6 +245,15 @@ impl Attached {
         attached
     }
 
+    /// Has the target run to its end while the tracer is stopped.
+    pub fn sleep_through(self, mut target: Running) -> Traced {
+        self.tracer.pause();
+        target.go_on();
+        target.finish().ok();
+        self.tracer.signal(Signal::SIGCONT);
+        self.finish()
+    }
+
     pub fn await_event(&self, words: &str) {
         await_text(&self.recording, words);
     }
