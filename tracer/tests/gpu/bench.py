@@ -68,6 +68,15 @@ def overheads(harness: Harness, worker: Worker, peers: dict[str, Worker], model:
     print(f"a {model} step takes {base:.2f} ms;", ", ".join(added), flush=True)
 
 
+def attach_time(harness: Harness, worker: Worker, rounds: int) -> None:
+    times = []
+    for _ in range(rounds):
+        started = time.monotonic()
+        with attached(harness, worker, "run.jsonl"):
+            times.append(time.monotonic() - started)
+    print(f"attaching takes {statistics.median(times) * 1e3:.0f} ms", flush=True)
+
+
 def cpu_ns(pid: int) -> dict[str, int]:
     return {task.name: int((task / "schedstat").read_text().split()[0]) for task in Path(f"/proc/{pid}/task").iterdir()}
 
@@ -134,6 +143,7 @@ def main() -> None:
         for model in STEPS:
             worker.step_ms(model)
             overheads(harness, worker, peers, model, arguments.rounds)
+        attach_time(harness, worker, arguments.rounds)
         for name in ["run.jsonl", "run.jsonl.zst"]:
             collection(harness, worker, name)
         print("CUPTI counted", peers.pop("CUPTI").process.communicate()[0].strip() or "nothing, so it did not run")

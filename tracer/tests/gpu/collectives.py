@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 
-from harness import WORKLOADS, Harness, Json, Traced, same
+from harness import WORKLOADS, Harness, Json, Traced, has, same
 
 LIMIT_S = 60
 STUCK_S = 5
@@ -94,4 +94,37 @@ def ranks_different(harness: Harness) -> str:
     return finding(traced, "collective-mismatch", "rank 1 called Reduce", "ranks.py:45", "ranks.py:47")
 
 
-CHECKS = [ranks_healthy, ranks_slow, ranks_slow_late, ranks_asleep, ranks_asleep_late, ranks_different]
+def dumped(harness: Harness, scene: str) -> str:
+    """What `dump` prints once the scene's ranks are stuck."""
+    name = f"ranks-{scene}-dump"
+    go = harness.folder / f"{name}.go"
+    go.touch()
+    command = [sys.executable, str(WORKLOADS / "ranks.py"), scene, str(go)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as job:
+        assert job.stdout
+        pids = job.stdout.readline().split()
+        try:
+            same([job.stdout.readline(), job.stdout.readline()], ["ready\n", "trained\n"], "the ranks' lines")
+            time.sleep(2)
+            done = harness.dump(name, *pids)
+        finally:
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
+    return harness.finish(name, done.returncode, done.stdout, done.stderr).succeeded().stdout
+
+
+def ranks_asleep_dumped(harness: Harness) -> str:
+    has(dumped(harness, "asleep"), "STALLED", "> ranks.py:48", "idle: the GPU", "> ranks.py:14")
+    return "one rank waits for the GPU, and the other is asleep"
+
+
+def ranks_different_dumped(harness: Harness) -> str:
+    has(dumped(harness, "different"), "STALLED", "> ranks.py:48")
+    return "the ranks wait for the GPU"
+
+
+CHECKS = [
+    *[ranks_healthy, ranks_slow, ranks_slow_late],
+    *[ranks_asleep, ranks_asleep_late, ranks_asleep_dumped, ranks_different, ranks_different_dumped],
+]

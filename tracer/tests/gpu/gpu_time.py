@@ -39,6 +39,7 @@ VERDICTS = {
 }
 MAJOR_SHARE, TOLERANCE, BIAS_PER_LAUNCH_NS, BUSY_POINTS = 0.05, 0.05, 1500, 3
 IDENTICAL_RUNS = 10
+TOP_OPERATORS = 5
 
 
 class Job:
@@ -183,6 +184,26 @@ def gpu_time_accuracy(harness: Harness) -> str:
     return lines
 
 
+def gpu_time_operators(harness: Harness) -> str:
+    lines, misses = [], []
+    with ExitStack() as stack:
+        jobs = warmed_up(stack, {name: Job(harness, None, name) for name in ["resnet", "transformer"]})
+        for name, job in jobs.items():
+            with job.attached(f"{name}-operators", "--stacks", "all"):
+                run = job.ask("run 5")
+            profile = job.ask("operators 0.3")
+            truths = {it: ns * run["steps"] / profile["steps"] for it, ns in profile["operators"].items()}
+            expected = sorted(truths, key=truths.__getitem__, reverse=True)[:TOP_OPERATORS]
+            top = gpu_process(harness, f"{name}-operators", "--range", "profiler")["operators"][:TOP_OPERATORS]
+            off = (f"{it['name']} {it['gpu_ns'] / truths.get(it['name'], 1) - 1:+.1%}" for it in top)
+            lines.append(f"{name}: {', '.join(off)}")
+            if {it["name"] for it in top} != set(expected):
+                misses.append(f"{name}: the profiler has {expected}")
+        end_all(jobs)
+    same(misses, [], f"top operators that differ from {lines}")
+    return "; ".join(lines)
+
+
 def gpu_time_verdicts(harness: Harness) -> str:
     with ExitStack() as stack:
         jobs = warmed_up(stack, {name: Job(harness, None, name) for name in VERDICTS})
@@ -251,4 +272,4 @@ def gpu_time_cost(harness: Harness) -> str:
     return figures
 
 
-CHECKS = [gpu_time_accuracy, gpu_time_verdicts, gpu_time_baseline, gpu_time_cost]
+CHECKS = [gpu_time_accuracy, gpu_time_operators, gpu_time_verdicts, gpu_time_baseline, gpu_time_cost]

@@ -1,14 +1,13 @@
 """Checks that a job that stands still is explained down to its line, by a capture and by `dump`."""
 
 import json
-import os
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from harness import WORKLOADS, Harness, Mismatch, Traced, same
+from harness import WORKLOADS, Harness, Traced, has, same
 
 JOB = WORKLOADS / "hanging.py"
 PATIENCE_S = 20
@@ -17,12 +16,6 @@ PATIENCE_S = 20
 def line_of(comment: str) -> str:
     lines = JOB.read_text().splitlines()
     return f"hanging.py:{next(number for number, line in enumerate(lines, 1) if line.endswith(f'# {comment}'))} "
-
-
-def has(text: str, *phrases: str) -> None:
-    for phrase in phrases:
-        if phrase not in text:
-            raise Mismatch(f"no {phrase!r} in {text[-3000:]!r}")
 
 
 @contextmanager
@@ -57,11 +50,8 @@ def dumped(harness: Harness, kind: str) -> tuple[Traced, str]:
     with job(kind) as target:
         print(file=target.stdin, flush=True)
         time.sleep(1)
-        elevate = [] if os.geteuid() == 0 else ["sudo"]
-        recording = harness.folder / f"{name}.jsonl"
-        command = [*elevate, str(harness.gputrace), "dump", "-p", str(target.pid), "-o", str(recording)]
         started = time.monotonic()
-        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
+        done = harness.dump(name, str(target.pid))
         ended = time.monotonic()
         same(target.poll(), None, "the job's status after the dump")
     traced = harness.finish(name, done.returncode, done.stdout, done.stderr).succeeded()

@@ -23,6 +23,12 @@ def same(actual: object, expected: object, what: str) -> None:
         raise Mismatch(f"{what}: expected {expected!r:.1500}, got {actual!r:.1500}")
 
 
+def has(text: str, *phrases: str) -> None:
+    for phrase in phrases:
+        if phrase not in text:
+            raise Mismatch(f"no {phrase!r} in {text[-3000:]!r}")
+
+
 @dataclass
 class Traced:
     status: int
@@ -104,6 +110,11 @@ class Harness:
                 _, summary = tracer.communicate(timeout=TIMEOUT_S)
             output, _ = target.communicate(timeout=TIMEOUT_S)
         return self.finish(name, target.returncode or tracer.returncode, output, summary)
+
+    def dump(self, name: str, *pids: str) -> "subprocess.CompletedProcess[str]":
+        elevate = [] if os.geteuid() == 0 else ["sudo"]
+        command = [*elevate, str(self.gputrace), "dump", "-p", ",".join(pids), "-o", f"{self.folder}/{name}.jsonl"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S)
 
     def finish(self, name: str, status: int, stdout: str, stderr: str) -> Traced:
         recording = self.folder / f"{name}.jsonl"

@@ -2,7 +2,7 @@
 
 The job warms up and prints its pid. It then answers each line on stdin with what it did, as JSON. `run SECONDS` and
 `steps COUNT` take steps between the driver's profiler start and stop. `profile SECONDS` takes them under the
-framework's own profiler, and adds what that saw.
+framework's own profiler, and adds what that saw. `operators SECONDS` does so for PyTorch's operators.
 """
 
 import collections
@@ -186,6 +186,21 @@ def profile_torch(step: Step, seconds: float) -> tuple[dict[str, Any], list[Acti
     return done, [(it.name(), it.start_ns(), it.duration_ns()) for it in on_gpu]
 
 
+def profile_operators(step: Step, seconds: float) -> dict[str, Any]:
+    """Adds the nanoseconds on the GPU of each operator that no other called."""
+    with torch.profiler.profile() as profiler:
+        done = run(step, seconds)
+    operators: dict[str, float] = collections.defaultdict(float)
+    pending = [event for event in profiler.events() if event.cpu_parent is None]
+    while pending:
+        event = pending.pop()
+        if event.name.startswith("aten::"):
+            operators[event.name] += 1000 * event.device_time_total
+        else:
+            pending += event.cpu_children
+    return done | {"operators": operators}
+
+
 def profile_jax(step: Step, seconds: float) -> tuple[dict[str, Any], list[Activity]]:
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
@@ -223,6 +238,8 @@ def main() -> None:
         if command == "profile":
             done, activities = (profile_jax if name == "jax" else profile_torch)(step, float(amount))
             done |= summary(activities)
+        elif command == "operators":
+            done = profile_operators(step, float(amount))
         else:
             driver.cuProfilerStart()
             done = run(step, float(amount)) if command == "run" else run(step, 0, int(amount))
