@@ -1,7 +1,6 @@
 //! One number of one process, beside what it is compared with.
 
 use super::sites::SiteFigure;
-use crate::output::names::simplified;
 use crate::text;
 use serde::Serialize;
 
@@ -104,7 +103,7 @@ impl Figure {
     /// What it is about, such as "kernel add<float>".
     pub fn subject(&self) -> String {
         let name = text::shortened(&self.name, 120);
-        let kernel = || text::shortened(&simplified(&self.name), 120);
+        let kernel = || text::shortened(&text::simplified(&self.name), 120);
         match (self.kind, &self.detail) {
             (Kind::Total, Some(causes)) => format!("{name}: {causes}"),
             (Kind::Total, None) => name,

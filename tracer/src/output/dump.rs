@@ -1,12 +1,12 @@
 //! A report as `gputrace dump` prints it: what each process is doing, with like ones together.
 
 use super::findings;
-use super::report::{Activity, GpuState, Process, Report, Snapshot, State, Thread};
+use super::report::{Activity, GpuState, LogLine, Process, Report, Snapshot, State, Thread};
 use super::sites::{folded, place};
 use super::summary::heading;
 use crate::event::Frame;
 use crate::model::ownership::{self, Owner};
-use crate::text::{Safe, bytes, counted, duration, listed, short_name, shortened};
+use crate::text::{Safe, bytes, counted, duration, listed, readable, shortened};
 use indexmap::IndexMap;
 use std::collections::BTreeSet;
 use std::fmt::{self, Display, Formatter};
@@ -86,7 +86,7 @@ fn position(thread: &Thread) -> Position<'_> {
 }
 
 fn has_own_code(thread: &Thread) -> bool {
-    ownership::owners(thread.stack.as_deref().unwrap_or_default()).any(|it| it != Owner::System)
+    ownership::has_own_code(thread.stack.as_deref().unwrap_or_default())
 }
 
 /// All but those that drivers and frameworks keep in their pools.
@@ -160,7 +160,7 @@ fn gpu_text(gpu: Option<&GpuState>) -> String {
             format!("the GPU has been on one operation for at least {time}")
         }
         (Activity::Running, Some(symbol)) => {
-            let kernel = shortened(&short_name(symbol), 80);
+            let kernel = shortened(&readable(symbol), 80);
             format!("the GPU has been running {} for at least {time}", Safe(&kernel))
         }
     }
@@ -174,16 +174,25 @@ fn write_log(f: &mut Formatter, seen: &Snapshot) -> fmt::Result {
             "  the driver's log from before the attach, whose errors may have been handled:"
         )?;
     }
-    for line in &lines[lines.len().saturating_sub(LOG_LINES)..] {
-        let Some(age_ns) = line.age_ns else {
-            writeln!(f, "    {}", Safe(&line.text))?;
-            continue;
-        };
+    log_lines(lines).try_for_each(|line| writeln!(f, "    {}", Safe(&line)))
+}
+
+/// The latest messages. One that was repeated has the age of its last time.
+fn log_lines(lines: &[LogLine]) -> impl Iterator<Item = String> {
+    let runs: Vec<_> = lines.chunk_by(|a, b| log_message(a) == log_message(b)).collect();
+    let omitted = runs.len().saturating_sub(LOG_LINES);
+    runs.into_iter().skip(omitted).map(|run| {
+        let latest = &run[run.len() - 1];
+        let times = if run.len() > 1 { format!(" ({} times)", run.len()) } else { String::new() };
+        let Some(age_ns) = latest.age_ns else { return format!("{}{times}", latest.text) };
         let age = humantime::format_duration(Duration::from_secs(age_ns / 1_000_000_000));
-        let message = line.text.split_once("] ").map_or(&*line.text, |(_, message)| message);
-        writeln!(f, "    at least {age} ago: {}", Safe(message))?;
-    }
-    Ok(())
+        format!("at least {age} ago: {}{times}", log_message(latest))
+    })
+}
+
+/// The line without the driver's prefix, which has the time and the thread.
+fn log_message(line: &LogLine) -> &str {
+    line.text.split_once("] ").map_or(&line.text, |(_, message)| message)
 }
 
 /// The first of `threads` stands for all.
@@ -237,4 +246,21 @@ fn stack_lines(thread: &Thread) -> Vec<String> {
         lines.push(format!("{mark} {}", Safe(&format!("{frame}{more}"))));
     }
     lines
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_repeated_message_does_not_push_others_out_of_the_log() {
+        let line = |seconds: u64, message: &str| LogLine {
+            text: format!("[10:00:{:02}.000][7][CUDA][E] {message}", 60 - seconds),
+            age_ns: Some(seconds * 1_000_000_000),
+        };
+        let mut lines = vec![line(30, "out of memory")];
+        lines.extend((2..9).rev().map(|seconds| line(seconds, "no context")));
+        let expected = ["at least 30s ago: out of memory", "at least 2s ago: no context (7 times)"];
+        assert_eq!(Vec::from_iter(log_lines(&lines)), expected);
+    }
 }

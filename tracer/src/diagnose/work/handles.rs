@@ -10,7 +10,7 @@ use crate::diagnose::setup::process::crashed;
 use crate::event::Address;
 use crate::model::failure::context::Tombstone;
 use crate::model::work::captures::Stream;
-use crate::text::{duration, short_name};
+use crate::text::{duration, readable};
 
 pub static RULES: &[&Rule] = &[&NO_CONTEXT_RULE, &WRONG_CONTEXT_RULE, &STALE_HANDLE_RULE];
 
@@ -85,7 +85,7 @@ pub fn wrong_context(case: &Case) -> Option<Draft> {
         return None;
     }
     let kernel = case.call.launch.as_ref().and_then(|launch| launch.kernel.as_deref());
-    let what = kernel.map_or("a module".into(), short_name);
+    let what = kernel.map_or("a module".into(), readable);
     let draft = Draft::new(
         &WRONG_CONTEXT_RULE,
         format!("{what} was loaded in one context and used in another"),
@@ -156,7 +156,7 @@ pub fn stale_handle(case: &Case) -> Option<Draft> {
         });
     };
     let what = released.symbol.as_deref().map_or(Address(released.handle).to_string(), |symbol| {
-        format!("the kernel {}", short_name(symbol))
+        format!("the kernel {}", readable(symbol))
     });
     let draft = Draft::new(
         &STALE_HANDLE_RULE,

@@ -3,7 +3,7 @@
 use crate::diagnose::case::Case;
 use crate::image::compatibility::{self, Verdict};
 use crate::image::{Code, Description, Kernel, amd};
-use crate::text::{demangled, listed, short_name, shortened};
+use crate::text::{demangled, listed, readable, shortened};
 use smol_str::SmolStr;
 
 pub struct Parameter {
@@ -14,12 +14,12 @@ pub struct Parameter {
 }
 
 pub fn kernel_name(symbol: &str) -> String {
-    shortened(&short_name(symbol), 120)
+    shortened(&readable(symbol), 120)
 }
 
 pub fn kernel_list(kernels: &[Option<SmolStr>]) -> Option<String> {
     let name = |symbol: &Option<SmolStr>| {
-        symbol.as_deref().map_or("(not known)".into(), |symbol| shortened(&short_name(symbol), 100))
+        symbol.as_deref().map_or("(not known)".into(), |symbol| shortened(&readable(symbol), 100))
     };
     (!kernels.is_empty()).then(|| listed(kernels.iter().map(name), 8))
 }

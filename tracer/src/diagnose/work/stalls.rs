@@ -11,7 +11,7 @@ use crate::model::STALLED_NS;
 use crate::model::ownership::{self, Owner};
 use crate::model::work::activity::{GpuActivity, LongWork};
 use crate::model::work::threads::EarlierCall;
-use crate::text::{duration, file_name, short_name, shortened};
+use crate::text::{duration, file_name, readable, shortened};
 use indexmap::IndexMap;
 use smol_str::SmolStr;
 use std::sync::Arc;
@@ -189,7 +189,7 @@ fn explain_work(draft: Draft, subject: Subject, work: &LongWork, for_ns: u64) ->
     let Subject { model, process } = subject;
     let what = match (work.item.kind, &work.item.kernel) {
         (WorkKind::Kernel, Some(symbol)) => {
-            format!("the kernel {}", shortened(&short_name(symbol), 120))
+            format!("the kernel {}", shortened(&readable(symbol), 120))
         }
         (WorkKind::Kernel, None) => "a kernel whose name is not known".into(),
         (WorkKind::Graph, _) => "the replay of a graph".into(),

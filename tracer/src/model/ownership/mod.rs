@@ -188,6 +188,10 @@ pub fn owners(frames: &[Arc<Frame>]) -> impl Iterator<Item = Owner> {
     })
 }
 
+pub fn has_own_code(frames: &[Arc<Frame>]) -> bool {
+    owners(frames).any(|owner| owner != Owner::System)
+}
+
 /// The index of the innermost frame among those that say most.
 pub fn leading(frames: &[Arc<Frame>]) -> Option<usize> {
     owners(frames)

@@ -19,7 +19,7 @@ pub use memory::{Device, LiveSize, Memory, Tensors, TimelinePoint, Trend};
 pub use notices::notices;
 pub use omissions::{Hidden, Omission, Omitted, omissions};
 pub use sites::{CallSite, MemoryLine, MemorySite, Operator};
-pub use snapshot::{Activity, GpuState, Snapshot, State, Thread};
+pub use snapshot::{Activity, GpuState, LogLine, Snapshot, State, Thread};
 pub use work::{Copies, Graph, Kernel, Syncs};
 
 use crate::api::{Api, Layer};

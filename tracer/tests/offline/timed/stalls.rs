@@ -1,5 +1,6 @@
 //! What a stall is put down to, and calls from before the attach.
 
+use crate::common::assert_has;
 use crate::script::Script;
 use serde_json::{Value, json};
 
@@ -98,11 +99,11 @@ fn a_long_wait_for_a_gpu_that_makes_progress_is_healthy() {
     assert_eq!(script.report()["processes"][0]["snapshot"]["state"], "healthy");
 }
 
-fn behind_an_endless_kernel(name: &str) -> Script {
+fn queued_behind_an_endless_kernel(next: &str, waiting_call: &str) -> Script {
     let mut script = attached();
     script.launch("done", "0x0", json!({})).launch("endless", "0x0", json!({}));
-    script.launch("elsewhere", "0x7", json!({})).launch("next", "0x0", json!({}));
-    open(&mut script, name);
+    script.launch("elsewhere", "0x7", json!({})).launch(next, "0x0", json!({}));
+    open(&mut script, waiting_call);
     let work = json!({
         "kind": "kernel", "kernel": "endless", "stack": 1, "gpu_ns": 5000 * MS, "samples": 99,
         "deviation_ns": 0,
@@ -117,7 +118,7 @@ fn behind_an_endless_kernel(name: &str) -> Script {
 
 #[test]
 fn only_a_call_that_can_wait_for_the_gpu_is_blamed_on_a_kernel() {
-    let waiting = behind_an_endless_kernel("cuCtxSynchronize");
+    let waiting = queued_behind_an_endless_kernel("next", "cuCtxSynchronize");
     let expected = json!([
         "the GPU is running: the kernel endless, for at least 5.0s",
         "launched from: train.py:41 in step",
@@ -127,9 +128,16 @@ fn only_a_call_that_can_wait_for_the_gpu_is_blamed_on_a_kernel() {
     assert_eq!(evidence(&waiting), expected.to_string());
     assert_eq!(blocked_ms(&waiting), Some(5992));
 
-    let linking = behind_an_endless_kernel("cuLinkDestroy");
+    let linking = queued_behind_an_endless_kernel("next", "cuLinkDestroy");
     linking.finds("warning:stalled-call", "this call does not wait for the GPU");
     assert!(!linking.report()["findings"].to_string().contains("kernel"));
+}
+
+#[test]
+fn a_finding_keeps_the_operation_in_the_name_of_a_generic_kernel() {
+    let symbol = "_ZN2at6native29vectorized_elementwise_kernelILi4ENS0_11FillFunctorIfEESt5arrayIPcLm1EEEEviT0_T1_";
+    let waiting = queued_behind_an_endless_kernel(symbol, "cuCtxSynchronize");
+    assert_has(&evidence(&waiting), "queued behind it: Fill<float> [vectorized_elementwise 4]");
 }
 
 #[test]

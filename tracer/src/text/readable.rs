@@ -2,7 +2,7 @@
 //!
 //! Names that people search for as they are, such as Triton's and XLA's, stay unchanged.
 
-use crate::text;
+use super::short_name;
 
 /// The nesting of template arguments that is looked into.
 const MAX_DEPTH: usize = 8;
@@ -46,10 +46,10 @@ const ADAPTERS: [&str; 3] = ["BinaryFunctor", "ReduceOp", "func_wrapper_t"];
 
 /// The readable name of a symbol, mangled or not. It still has to be made safe.
 pub fn readable(symbol: &str) -> String {
-    simplified(&text::short_name(symbol))
+    simplified(&short_name(symbol))
 }
 
-/// The readable form of a name that `text::short_name` gave.
+/// The readable form of a name that `short_name` gave.
 pub fn simplified(name: &str) -> String {
     if !name.contains('<') {
         return without_filler(name);

@@ -1,10 +1,6 @@
 //! Kernel names, shortened so that each keeps the words that tell it from the others.
 
-mod readable;
-
-pub use readable::{readable, simplified};
-
-use crate::text::{self, Safe};
+use crate::text::{self, Safe, readable};
 use foldhash::HashMap;
 use smol_str::SmolStr;
 use std::cell::{Cell, OnceCell, RefCell};
