@@ -70,6 +70,16 @@ fn the_gpu_waits_for_the_thread_that_launches_next() {
 }
 
 #[test]
+fn a_gap_that_has_not_ended_is_not_put_down_to_a_parked_autograd_thread() {
+    let mut script = with_stacks(&[("slow_loader", 88)]);
+    let frames = json!([{"library": "/lib/libc.so.6"}, {"library": "/torch/libtorch_cpu.so"}]);
+    script.event(json!({"type": "stack", "id": 2, "frames": frames, "cut": false}));
+    sample(&mut script, 100, 2, 20, Some(2));
+    sample(&mut script, 100, 1, 20, Some(1));
+    assert_eq!(causes(&mut script), json!([["host", null, 88, 600]]));
+}
+
+#[test]
 fn a_gap_that_has_not_ended_counts_however_long_it_is() {
     let mut script = with_stacks(&[("slow_loader", 88)]);
     for ms in 100..900 {

@@ -6,7 +6,8 @@
 use super::threads::Whereabouts;
 use crate::api::{Function, Meaning};
 use crate::event::{IdleSample, Interpreted};
-use crate::model::stacks::{LineId, Site};
+use crate::model::ownership::has_own_code;
+use crate::model::stacks::{LineId, Site, Stacks};
 use crate::model::{Model, Process};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -55,12 +56,20 @@ struct SampledThread {
     inside: Option<&'static Function>,
 }
 
+impl SampledThread {
+    /// As PyTorch's autograd thread is between two backward passes.
+    fn is_parked(&self, stacks: &Stacks) -> bool {
+        let stack = stacks.get(self.site.map(|site| site.stack));
+        stack.is_some_and(|stack| !has_own_code(&stack.frames))
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 struct Moment {
     ts_ns: u64,
     weight_ns: u64,
     is_brief: bool,
-    /// The one that last queued work comes first.
+    /// The one that last queued work comes first, unless it is parked in a framework's pool.
     threads: Vec<SampledThread>,
 }
 
@@ -99,7 +108,7 @@ pub struct IdleSamples {
 }
 
 impl IdleSamples {
-    /// Of the thread that last queued work, if it has been sampled since.
+    /// Of the thread that the GPU most likely waits for, if it has been sampled meanwhile.
     pub(super) fn whereabouts(&self) -> Option<Whereabouts> {
         let mut launchers = self.pending.iter().rev().filter_map(|moment| moment.threads.first());
         launchers.find_map(|it| Some(Whereabouts { tid: it.tid, stack: Some(it.site?.stack) }))
@@ -121,11 +130,13 @@ impl IdleSamples {
         threads.filter_map(|thread| Some(thread.site?.stack))
     }
 
-    fn add(&mut self, sample: &IdleSample, site: Option<Site>) {
+    fn add(&mut self, sample: &IdleSample, stacks: &Stacks) {
+        let site = stacks.site(sample.stack);
         let thread = SampledThread { tid: sample.tid, site, inside: None };
         if let Some(same) = self.pending.back_mut().filter(|last| last.ts_ns == sample.ts_ns) {
             if same.threads.len() < MAX_THREADS {
                 same.threads.push(thread);
+                same.threads.sort_by_key(|thread| thread.is_parked(stacks));
             }
             return;
         }
@@ -204,11 +215,10 @@ fn queues_work(meaning: Meaning) -> bool {
 
 impl Model {
     pub(in crate::model) fn add_idle_sample(&mut self, sample: &IdleSample) {
-        let site = self.stacks.site(sample.stack);
         if let Some(process) = self.roster.get_mut(sample.pid)
             && process.passage.share_of(sample.ts_ns..sample.ts_ns.saturating_add(1)) > 0.0
         {
-            process.idle.add(sample, site);
+            process.idle.add(sample, &self.stacks);
         }
     }
 
