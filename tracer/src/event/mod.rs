@@ -19,7 +19,7 @@ mod value;
 pub use call::{Call, Ending, Interpreted, Launch};
 pub use codec::reader::Reader;
 pub use codec::writer::{Lines, Writer, compressor, is_compressed, write_json};
-pub use communicator::Communicator;
+pub use communicator::{Communicator, Launched};
 pub use counters::{Counters, DeviceCounters, ThrottleCause, Throttling, Xid};
 pub use detail::{Backing, Detail, Fault, FaultedWork, HostMapping, KernelArguments};
 pub use finding::{Alert, Citation, Finding, Severity};
@@ -67,7 +67,8 @@ pub enum Event {
     Search(Search),
     /// A stack, before the first call that cites it. All processes share it.
     Stack(Stack),
-    /// What a communicator of NCCL or RCCL is, before the first call that communicates with it.
+    /// What a communicator of NCCL or RCCL is: before the first call that communicates with it, and
+    /// with each snapshot after a late attach.
     Communicator(Communicator),
     /// What the arguments of a refused call lead to.
     Detail(Detail),

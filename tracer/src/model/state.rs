@@ -18,7 +18,7 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 
 /// Raise this when a released model's fields change, and keep the older ones readable: give a new
 /// field `#[serde(default)]` and a renamed one an `alias`. The tests have files of each layout.
-pub const LAYOUT: u32 = 1;
+pub const LAYOUT: u32 = 2;
 /// Well within the limit on a line.
 const PART_BYTES: usize = MIB;
 /// Of a saved model, compressed or not.

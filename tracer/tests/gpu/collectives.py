@@ -115,13 +115,13 @@ def dumped(harness: Harness, scene: str) -> str:
 
 
 def ranks_asleep_dumped(harness: Harness) -> str:
-    has(dumped(harness, "asleep"), "STALLED", "> ranks.py:48", "idle: the GPU", "> ranks.py:14")
+    has(dumped(harness, "asleep"), "STALLED", "> ranks.py:48", "> ranks.py:14", "rank 1 has not arrived at 1 AllR")
     return "one rank waits for the GPU, and the other is asleep"
 
 
 def ranks_different_dumped(harness: Harness) -> str:
-    has(dumped(harness, "different"), "STALLED", "> ranks.py:48")
-    return "the ranks wait for the GPU"
+    has(dumped(harness, "different"), "STALLED", "> ranks.py:48", "only rank 1 launched 1 Reduce")
+    return "the rank in the other collective is named"
 
 
 CHECKS = [

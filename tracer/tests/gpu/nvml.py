@@ -1,4 +1,4 @@
-"""Checks of NVML's counters. Their figures are the whole GPU's, so other checks can only raise them."""
+"""Checks of NVML's counters."""
 
 import json
 import subprocess

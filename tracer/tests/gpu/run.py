@@ -42,7 +42,6 @@ def main() -> int:
     listed: list[driver.Check] = [
         *frameworks.CHECKS,
         *production.CHECKS,
-        *nvml.CHECKS,
         *collectives.CHECKS,
         *failures.CHECKS,
         *tensors.CHECKS,
@@ -50,7 +49,7 @@ def main() -> int:
     ]
     checks = {check.__name__: check for check in listed}
     checks |= driver.cases()
-    alone = {check.__name__: check for check in [*gating.CHECKS, *gpu_time.CHECKS, *hangs.CHECKS]}
+    alone = {check.__name__: check for check in [*nvml.CHECKS, *gating.CHECKS, *gpu_time.CHECKS, *hangs.CHECKS]}
     checks |= alone
     chosen = {name: check for name, check in checks.items() if any(part in name for part in arguments.only or [""])}
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.jobs) as pool:

@@ -4,7 +4,7 @@ use crate::api::{Meaning, Role};
 use crate::capture::target::Target;
 use crate::capture::target::deadline::read_in_time;
 use crate::capture::vendor::communicators;
-use crate::event::{Address, Call, Communicator};
+use crate::event::{Call, Communicator};
 use foldhash::{HashMap, HashSet};
 
 /// Of one process. Further ones are not read.
@@ -38,16 +38,7 @@ impl Communicators {
             log::info!("process {pid}: communicator {handle:#x} is gone, or has an unknown layout");
             return None;
         };
-        let communicators::Identity { hash, rank, size } = found;
-        Some(Communicator {
-            ts_ns,
-            pid,
-            api,
-            handle: Address(handle),
-            id: Address(hash),
-            rank,
-            size,
-        })
+        Some(found.event(ts_ns, pid, api, handle))
     }
 
     /// The process has ended, or runs another program.

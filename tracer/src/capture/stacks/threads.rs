@@ -9,7 +9,8 @@ use crate::capture::collect::side_events::SideEvents;
 use crate::capture::now_ns;
 use crate::capture::target::Target;
 use crate::capture::target::rights::Root;
-use crate::event::{Change, Event, Snapshot, StackPolicy, ThreadState};
+use crate::capture::vendor::nccl_counts::{self, Counted};
+use crate::event::{Change, Communicator, Event, Snapshot, StackPolicy, ThreadState};
 use crate::image::Source;
 use foldhash::{HashMap, HashSet};
 use std::sync::Arc;
@@ -35,7 +36,9 @@ struct Watched {
     /// By the monotonic clock.
     due_ns: Option<u64>,
     look: Option<JoinHandle<()>>,
-    /// It was running before the attach, and its second look is yet to be planned.
+    /// It was running before the attach.
+    is_late: bool,
+    /// Its second look is yet to be planned.
     needs_second_look: bool,
     /// The threads that were in a call at the attach, until they are seen to have left it. `None`
     /// before the first snapshot.
@@ -80,6 +83,7 @@ impl Snapshots {
                 let was_running = library.late && library.ts_ns == 0;
                 self.processes.entry(library.pid).or_insert_with(|| Watched {
                     due_ns: was_running.then_some(0),
+                    is_late: was_running,
                     needs_second_look: was_running,
                     waiting: (!was_running).then(HashSet::default),
                     ..Watched::default()
@@ -118,7 +122,14 @@ impl Snapshots {
             let mapper = self.mapper.clone();
             let thread = thread::Builder::new().name("snapshot".into());
             watched.due_ns = None;
-            watched.look = thread.spawn(move || look(pid, &mapper, &side_events)).ok();
+            let is_late = watched.is_late;
+            let look = move || {
+                if is_late {
+                    read_counts(pid, &side_events);
+                }
+                look(pid, &mapper, &side_events)
+            };
+            watched.look = thread.spawn(look).ok();
         }
     }
 
@@ -160,6 +171,17 @@ impl Watched {
             let pause_ns = (snapshot.ts_ns / LOOKS_PER_AGE).max(SECOND);
             self.plan(epoch_ns + snapshot.end_ns() + pause_ns);
         }
+    }
+}
+
+/// Only the library's own counts tell of the collectives before the attach.
+fn read_counts(pid: u32, side_events: &SideEvents) {
+    for Counted { api, handle, identity, launched } in nccl_counts::read(Target(pid).live_thread())
+    {
+        let read_ns = now_ns();
+        let described = identity.event(side_events.relative(read_ns), pid, api, handle);
+        let counted = Communicator { launched: Some(launched), ..described };
+        side_events.post(read_ns, Event::Communicator(counted));
     }
 }
 

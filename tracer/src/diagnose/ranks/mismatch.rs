@@ -1,6 +1,6 @@
 //! Ranks that ask for different collectives, and ranks that do not come.
 
-use super::{Charge, at, located, named};
+use super::{Charge, at, doing, located, named, own_counts};
 use crate::diagnose::draft::Draft;
 use crate::diagnose::rule::{Check, Rule};
 use crate::event::Severity;
@@ -15,11 +15,13 @@ use std::time::Duration;
 pub static RULES: &[&Rule] = &[&COLLECTIVE_MISMATCH_RULE];
 
 /// In a healthy job too, ranks wait for one that compiles or writes a checkpoint.
-const ABSENCE_PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const ABSENCE_PATIENCE: Duration = Duration::from_secs(10);
 const SHOWN_SIDES: usize = 4;
 const MID_RUN: &str = "began mid-run, so this rests on which ranks wait";
-const SAME_ORDER: &str = "every rank must call the same collectives in the same order; look for a \
-                          branch or a shape that depends on the rank or its data";
+pub(super) const SAME_ORDER: &str = "every rank must call the same collectives in the same order; \
+    look for a branch or a shape that depends on the rank or its data";
+pub(super) const LOOK_AT_THE_ABSENT: &str =
+    "look at the rank that did not come, not at those that wait";
 
 pub static COLLECTIVE_MISMATCH_RULE: Rule =
     Rule::error("collective-mismatch", &[Check::Ranks(collective_mismatch)]).since(2);
@@ -35,7 +37,8 @@ fn collective_mismatch<'a>(communicator: &'a Communicator<'a>) -> Option<Charge<
     }
     let ranks = communicator.ranks.iter().copied();
     let ranks: Vec<&Rank> = ranks.filter(|rank| rank.counting != Counting::Unreliable).collect();
-    absence_mid_run(&ranks).or_else(|| disagreement_mid_run(&ranks))
+    let by_waits = absence_mid_run(&ranks).or_else(|| disagreement_mid_run(&ranks));
+    by_waits.or_else(|| own_counts::mismatch(&ranks))
 }
 
 /// The first collective for which ranks asked for different things.
@@ -117,10 +120,9 @@ fn has_stayed_away(rank: &Rank, present: &[Visit]) -> bool {
 
 /// The collectives since its last wait, if the rank has been stuck behind them for seconds.
 fn stuck_behind(rank: &Rank) -> Vec<&Arrival> {
-    let is_blocked = rank.open_call.as_ref().is_some_and(|(_, ns)| rank.since(*ns) >= STALLED_NS);
     let is_stuck = match rank.gpu {
         GpuState::InCollective => true,
-        GpuState::Unknown => is_blocked,
+        GpuState::Unknown | GpuState::UnnamedWork => rank.is_blocked(),
         GpuState::Idle | GpuState::OtherWork => false,
     };
     let is_old = rank.latest().is_some_and(|latest| rank.since(latest.ts_ns) >= STALLED_NS);
@@ -185,14 +187,15 @@ fn absence_draft(absent: &[&Rank], present: &[Visit], number: Option<u64>) -> Op
     let name = named(&[missing]);
     let last = missing.latest().map(|it| format!("{}{}", it.operation, at(missing.frames(it))));
     let has_left = has_left(missing, present);
+    let exit = missing.exit.clone().filter(|_| has_left);
     let draft = Draft::new(&COLLECTIVE_MISMATCH_RULE, message)
         .severity(if has_left { Severity::Error } else { Severity::Warning })
         .patient(if has_left { Duration::ZERO } else { ABSENCE_PATIENCE })
         .with("the collective", format!("{}{}", arrival.operation, at(waiter.frames(arrival))))
         .with(&format!("{name} is"), located(missing))
-        .with("instead it", instead(missing, has_left))
+        .with("instead it", exit.unwrap_or_else(|| doing(missing)))
         .with_any("its last one", last)
-        .fix("look at the rank that did not come, not at those that wait");
+        .fix(LOOK_AT_THE_ABSENT);
     Some(draft)
 }
 
@@ -202,18 +205,6 @@ fn has_left(rank: &Rank, present: &[Visit]) -> bool {
         waiter.wall_ns(waiter.until_ns) - rank.wall_ns(rank.until_ns) >= STALLED_NS.into()
     };
     rank.exit.is_some() && present.first().is_some_and(outlasts)
-}
-
-fn instead(rank: &Rank, has_left: bool) -> String {
-    let place = at(rank.whereabouts.as_ref());
-    match (&rank.exit, &rank.open_call) {
-        (Some(exit), _) if has_left => exit.clone(),
-        (_, Some((name, ns))) => {
-            format!("has been in {name} for {}{place}", duration(rank.since(*ns)))
-        }
-        _ if place.is_empty() => "is in no GPU call, and no stack of it was taken".into(),
-        _ => format!("is in host code{place}"),
-    }
 }
 
 /// A process that is gone can have no alert, so then one that waits is charged.

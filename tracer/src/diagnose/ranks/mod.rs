@@ -2,6 +2,7 @@
 
 pub mod failures;
 pub mod mismatch;
+mod own_counts;
 pub mod straggler;
 
 use super::draft::Draft;
@@ -9,7 +10,7 @@ use super::{Diagnosed, Doubt, Identity, rule};
 use crate::model::collectives::job::{self, Communicator};
 use crate::model::collectives::rank::{Frames, Rank};
 use crate::model::{Model, Process, ownership};
-use crate::text::listed;
+use crate::text::{duration, listed};
 
 const NAMED_RANKS: usize = 8;
 /// A live diagnosis compares all ranks once for each process, so it leaves larger jobs to the end.
@@ -84,6 +85,16 @@ fn named(ranks: &[&Rank]) -> String {
 fn located(rank: &Rank) -> String {
     let host = rank.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
     format!("process {}{host}", rank.pid)
+}
+
+/// Such as "is in host code, at data.py:88 in load".
+fn doing(rank: &Rank) -> String {
+    let place = at(rank.whereabouts.as_ref());
+    match &rank.open_call {
+        Some((name, ns)) => format!("has been in {name} for {}{place}", duration(rank.since(*ns))),
+        None if place.is_empty() => "is in no GPU call, and no stack of it was taken".into(),
+        None => format!("is in host code{place}"),
+    }
 }
 
 /// ", at" and the user's own line; nothing without a stack.

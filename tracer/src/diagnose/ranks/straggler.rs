@@ -5,7 +5,7 @@ use crate::diagnose::draft::Draft;
 use crate::diagnose::rule::{Check, Rule, TREND_PATIENCE};
 use crate::event::Severity;
 use crate::model::collectives::job::Communicator;
-use crate::model::collectives::lateness::{self, Lateness};
+use crate::model::collectives::lateness::{self, LATE_NS, Lateness};
 use crate::model::collectives::rank::Rank;
 use crate::text::duration;
 
@@ -38,8 +38,11 @@ fn straggler<'a>(communicator: &'a Communicator<'a>) -> Option<Charge<'a>> {
     let worst = *stragglers.iter().max_by_key(|it| it.median_ns)?;
     let others = stragglers.iter().map(|it| it.rank).filter(|it| !std::ptr::eq(*it, worst.rank));
     let others: Vec<&Rank> = others.collect();
+    // A rank whose waits end late, as on a GPU that takes turns, has lost that time in the wait.
+    let own_delay_ns = worst.median_ns.saturating_sub(worst.finish_ns.unwrap_or(0));
     let is_costly = worst.late_rounds >= LEAST_ROUNDS
-        && worst.round_ns.is_some_and(|ns| worst.median_ns >= ns / 100 * LEAST_COST_PERCENT);
+        && own_delay_ns >= LATE_NS
+        && worst.round_ns.is_some_and(|ns| own_delay_ns >= ns / 100 * LEAST_COST_PERCENT);
     let name = named(&[worst.rank]);
     let message =
         format!("{name} calls its collectives {} after the others", duration(worst.median_ns));

@@ -58,6 +58,9 @@ impl Communicator<'_> {
     }
 
     fn is_used(&self) -> bool {
-        self.ranks.iter().any(|it| it.membership.count > 0 || !it.membership.traffic.is_empty())
+        self.ranks.iter().map(|rank| &rank.membership).any(|membership| {
+            let has_launched = membership.tally.is_some_and(|tally| tally.launched.total() > 0);
+            membership.count > 0 || !membership.traffic.is_empty() || has_launched
+        })
     }
 }

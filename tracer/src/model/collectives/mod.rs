@@ -9,7 +9,7 @@ pub mod operation;
 pub mod rank;
 
 use crate::api::{Api, Meaning, Role};
-use crate::event::{self, Address, Call, Ending, Interpreted, Library};
+use crate::event::{self, Address, Call, Ending, Interpreted, Launched, Library};
 use fnv::FnvBuildHasher;
 use operation::Operation;
 use serde::{Deserialize, Serialize};
@@ -43,6 +43,14 @@ pub struct Traffic {
     pub total_ns: u64,
 }
 
+/// The library's own counts, which were the same at every reading from `since_ns` to `seen_ns`.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Tally {
+    pub launched: Launched,
+    pub since_ns: u64,
+    pub seen_ns: u64,
+}
+
 /// How far the count of a rank's collectives can be trusted.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Counting {
@@ -72,6 +80,8 @@ pub struct Membership {
     pub count: u64,
     pub arrivals: VecDeque<Arrival>,
     pub traffic: Vec<Traffic>,
+    #[serde(default)]
+    pub tally: Option<Tally>,
     splits: u64,
 }
 
@@ -106,6 +116,7 @@ impl Membership {
             count: 0,
             arrivals: VecDeque::new(),
             traffic: Vec::new(),
+            tally: None,
             splits: 0,
         }
     }
@@ -129,6 +140,12 @@ impl Membership {
         let Call { ts_ns, stack, .. } = *call;
         self.arrivals.push_back(Arrival { operation, ts_ns, waited_ns: None, digest, stack });
         self.count += 1;
+    }
+
+    fn add_tally(&mut self, launched: Launched, ts_ns: u64) {
+        let unchanged = self.tally.filter(|tally| tally.launched == launched);
+        let since_ns = unchanged.map_or(ts_ns, |tally| tally.since_ns);
+        self.tally = Some(Tally { launched, since_ns, seen_ns: ts_ns });
     }
 
     fn add_traffic(&mut self, call: Interpreted) {
@@ -156,6 +173,11 @@ impl Communicators {
     }
 
     pub(super) fn describe(&mut self, described: &event::Communicator) {
+        // Counts are read beside the calls, so they can arrive after the communicator's end.
+        let is_destroyed = |it: &Membership| it.handle.is_none() && it.hash == Some(described.id.0);
+        if described.launched.is_some() && self.memberships.iter().any(is_destroyed) {
+            return;
+        }
         let Some(membership) = self.find_or_add(described.api, described.handle.0) else { return };
         let agrees = |known: Option<u32>, read| known.is_none_or(|known| known == read);
         // The arguments that made it are public, and so are believed first.
@@ -163,6 +185,9 @@ impl Communicators {
             membership.hash = Some(described.id.0);
             membership.rank = Some(described.rank);
             membership.size = Some(described.size);
+            if let Some(launched) = described.launched {
+                membership.add_tally(launched, described.ts_ns);
+            }
         }
     }
 

@@ -1,11 +1,11 @@
 //! One rank of a communicator, with all that a comparison needs. It outlives its model.
 
 use super::is_collective_kernel;
-use super::{Arrival, Counting, Membership};
+use super::{Arrival, Counting, Membership, Tally};
 use crate::api::{Class, Meaning, Selection};
 use crate::event::{Call, Ending, Frame};
 use crate::model::work::activity::GpuActivity;
-use crate::model::{Model, Process};
+use crate::model::{Model, Process, STALLED_NS};
 use crate::text::ending;
 use foldhash::HashMap;
 use smol_str::SmolStr;
@@ -41,6 +41,8 @@ pub enum GpuState {
     Idle,
     InCollective,
     OtherWork,
+    /// One operation whose name is not known.
+    UnnamedWork,
 }
 
 impl Rank {
@@ -68,6 +70,19 @@ impl Rank {
     /// How long it was watched after `ts_ns`.
     pub fn since(&self, ts_ns: u64) -> u64 {
         self.until_ns.saturating_sub(ts_ns)
+    }
+
+    /// Whether it has been in one call for seconds.
+    pub fn is_blocked(&self) -> bool {
+        self.open_call.as_ref().is_some_and(|(_, ns)| self.since(*ns) >= STALLED_NS)
+    }
+
+    /// The library's counts, if they have not moved for seconds and no collective has come since.
+    pub fn standstill(&self) -> Option<Tally> {
+        let tally = self.membership.tally?;
+        let has_lasted = tally.seen_ns.saturating_sub(tally.since_ns) >= STALLED_NS;
+        let has_called = self.latest().is_some_and(|latest| latest.ts_ns >= tally.since_ns);
+        (has_lasted && !has_called).then_some(tally)
     }
 
     pub fn shares_clock_with(&self, other: &Self) -> bool {
@@ -105,8 +120,11 @@ impl Model {
             }
         }
         let exit = process.about.as_ref().filter(|_| process.has_exited());
-        let open_call = open_call(process);
-        let seen_at = open_call.and_then(|call| call.stack).or_else(|| self.last_seen_at(process));
+        let traced = open_call(process).map(|call| (&call.name, call.ts_ns, call.stack));
+        let earlier = process.threads.still_in_calls().find(|call| call.least_ns() > 0);
+        let open_call = traced.or(earlier.map(|call| (&call.name, call.since_ns, call.stack)));
+        let seen_at =
+            open_call.and_then(|(.., stack)| stack).or_else(|| self.last_seen_at(process));
         Rank {
             membership: membership.clone(),
             counting: self.counting_of(process, membership),
@@ -115,7 +133,7 @@ impl Model {
             epoch_ns: self.epoch_ns().unwrap_or(0),
             until_ns: exit.map_or(self.duration_ns(), |exit| exit.ts_ns),
             exit: exit.map(|exit| ending(exit.exit_status, exit.signal)),
-            open_call: open_call.map(|call| (call.name.clone(), call.ts_ns)),
+            open_call: open_call.map(|(name, since_ns, _)| (name.clone(), since_ns)),
             gpu: self.gpu_state(process),
             whereabouts: seen_at.and_then(frames),
             stacks,
@@ -131,8 +149,9 @@ impl Model {
             Some(GpuActivity::Running { work: Some(work), .. }) => match &work.item.kernel {
                 Some(kernel) if is_collective_kernel(kernel) => GpuState::InCollective,
                 Some(_) => GpuState::OtherWork,
-                None => GpuState::Unknown,
+                None => GpuState::UnnamedWork,
             },
+            Some(GpuActivity::Running { work: None, .. }) => GpuState::UnnamedWork,
             Some(GpuActivity::Idle { .. }) => GpuState::Idle,
             _ if process.idle.latest_stacks().next().is_some() => GpuState::Idle,
             _ => GpuState::Unknown,

@@ -32,6 +32,9 @@ pub struct CommunicatorRank {
     pub collectives: u64,
     /// That is all since the communicator was made, so it can be compared with other ranks'.
     pub counted_from_start: bool,
+    /// By the library's own count at the latest snapshot of a late attach, since the communicator
+    /// was made. Null if that was not read.
+    pub launched: Option<u64>,
     /// How long after the middle rank it calls a collective: the median over the last 1,024, by the
     /// hosts' clocks. Null if its collectives could not be matched with the others'.
     pub late_ns: Option<u64>,
@@ -87,6 +90,7 @@ impl Communicator {
             host: rank.host.clone(),
             collectives: rank.membership.count,
             counted_from_start: rank.counting == Counting::FromStart,
+            launched: rank.membership.tally.map(|tally| tally.launched.total()),
             late_ns: late_ns.get(&std::ptr::from_ref(*rank)).copied(),
             operations: rank.membership.traffic.iter().map(Operations::of).collect(),
         };

@@ -15,6 +15,7 @@ pub fn write_brief(f: &mut Formatter, report: &Report) -> fmt::Result {
     for communicator in report.communicators.iter().take(SHOWN) {
         lines.push(heading(communicator));
         let busiest = communicator.ranks.iter().rev().max_by_key(|rank| rank.collectives);
+        let busiest = busiest.filter(|rank| !rank.operations.is_empty());
         lines.extend(busiest.map(|rank| format!("  {}: {}", name(rank), operations(rank))));
     }
     if report.communicators.len() > SHOWN {

@@ -1,6 +1,6 @@
 //! Two ranks on the stand-in NCCL, acted out by `programs/nccl/ranks.c`.
 
-use crate::common::{assert_follows_schema, assert_has, column, in_tests, verdicts};
+use crate::common::{assert_follows_schema, assert_has, column, gputrace, in_tests, run, verdicts};
 use crate::rig::*;
 use serde_json::json;
 
@@ -9,6 +9,7 @@ tests![
     ranks_in_different_collectives_are_shown_with_their_lines,
     a_rank_that_does_not_come_is_named,
     a_late_attach_reads_which_rank_each_process_is,
+    a_dump_finds_ranks_that_went_into_different_collectives_before_it,
     a_program_that_only_loads_nccl_shows_no_sign_of_it,
     an_nccl_inside_pytorch_is_traced_if_it_has_symbols,
 ];
@@ -68,6 +69,20 @@ fn a_late_attach_reads_which_rank_each_process_is() -> Outcome {
     let ranks = &traced.report["communicators"][0]["ranks"];
     assert_eq!(column(ranks, "rank"), json!([0, 1]));
     assert_eq!(column(ranks, "counted_from_start"), json!([false, false]));
+    Ok(())
+}
+
+fn a_dump_finds_ranks_that_went_into_different_collectives_before_it() -> Outcome {
+    let mut target = Running::until_ready(&command_line("ranks", "different-and-stuck"));
+    let report =
+        run(gputrace().args(["dump", "--json", "-p", &target.pid().to_string()])).ok().json();
+    target.go_on();
+    target.finish().ok();
+    assert_follows_schema("report", [&report]);
+    assert_eq!(column(&report["communicators"][0]["ranks"], "launched"), json!([2, 2]));
+    let finding = report["findings"][0].to_string();
+    assert_has(&finding, "only rank 1 launched 1 Broadcast, and only rank 0 1 AllReduce");
+    assert_has(&finding, "in await_line");
     Ok(())
 }
 

@@ -12,7 +12,7 @@ pub struct Rank {
     pub now_ns: u64,
     /// How far its host's clock is ahead.
     pub clock_ms: u32,
-    host: String,
+    pub host: String,
     events: Vec<Value>,
 }
 
@@ -74,6 +74,23 @@ impl Rank {
         self.event(json!({
             "type": "idle_sample", "tid": 100 + self.number, "weight_ns": MS, "brief": false, "stack": 1,
         }));
+    }
+
+    /// A look at a rank that is in `call`, with the library's counts of all-reduces and reduces.
+    pub fn look(&mut self, call: Option<&str>, all_reduce: u64, reduce: u64) {
+        let launched = json!({
+            "broadcast": 2, "reduce": reduce, "all_gather": 0, "reduce_scatter": 0,
+            "all_reduce": all_reduce,
+        });
+        self.event(json!({
+            "type": "communicator", "api": "nccl", "handle": "0xc0", "id": "0xabcd",
+            "rank": self.number, "size": 3, "launched": launched,
+        }));
+        let calls = Vec::from_iter(call.map(|name| json!({"api": "cuda", "name": name})));
+        let threads = json!([{"tid": 100 + self.number, "calls": calls}]);
+        self.event(
+            json!({"type": "snapshot", "dur_ns": 0, "threads": threads, "omitted_threads": 0}),
+        );
     }
 
     pub fn recording(&self) -> String {

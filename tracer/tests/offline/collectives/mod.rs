@@ -151,6 +151,22 @@ fn a_slow_rank_is_named_and_a_wrong_clock_is_not() {
 }
 
 #[test]
+fn a_rank_that_is_only_released_late_gets_no_warning() {
+    let mut job = Job::from_start(2);
+    job.ranks[1].host = job.ranks[0].host.clone();
+    for _ in 0..40 {
+        for rank in &mut job.ranks {
+            rank.now_ns += 10 * MS;
+            rank.all_reduce();
+        }
+        let end_ns = job.ranks[1].now_ns + MS;
+        job.ranks[0].wait_until(end_ns);
+        job.ranks[1].wait_until(end_ns + 12 * MS);
+    }
+    finds(&job, "note:straggler-rank", "rank 1 calls its collectives 12");
+}
+
+#[test]
 fn counts_that_began_mid_run_are_matched_by_their_waits() {
     let mut job = Job::mid_run(2);
     job.ranks[0].all_reduce();
@@ -174,6 +190,61 @@ fn mid_run_a_mismatch_rests_on_who_waits() {
     job.ranks[1].hang();
     job.pass(5000);
     finds(&job, &format!("{expected} warning:stalled-call"), "stuck after different collectives");
+}
+
+const WAIT: Option<&str> = Some("cuCtxSynchronize");
+
+/// Three ranks that are looked at twice. Each is in a call or not, and has counts as for `look`.
+fn stuck_before_the_attach(ranks: [(Option<&str>, u64, u64); 3]) -> Job {
+    let mut job = Job::mid_run(3);
+    for rank in &mut job.ranks {
+        rank.event(json!({
+            "type": "library", "api": "cuda", "path": "/lib/libcuda.so.1", "late": true, "stub": false,
+        }));
+    }
+    for _ in 0..2 {
+        job.pass(2100);
+        for (rank, (call, all_reduce, reduce)) in job.ranks.iter_mut().zip(ranks) {
+            rank.look(call, all_reduce, reduce);
+        }
+    }
+    job
+}
+
+fn mismatch(job: &Job) -> Option<String> {
+    let report = job.report();
+    let mut findings = report["findings"].as_array().unwrap().iter();
+    findings.find(|it| it["rule"] == "collective-mismatch").map(|it| it.to_string())
+}
+
+#[test]
+fn the_librarys_counts_name_the_odd_rank_of_a_job_that_was_already_stuck() {
+    let different = stuck_before_the_attach([(WAIT, 61, 0), (WAIT, 60, 1), (WAIT, 61, 0)]);
+    let finding = mismatch(&different).unwrap();
+    assert_has(&finding, "only rank 1 launched 1 Reduce, and only ranks 0, 2 1 AllReduce");
+    assert_has(&finding, "has been in cuCtxSynchronize for 2.1s");
+
+    let absent = stuck_before_the_attach([(WAIT, 61, 0), (WAIT, 61, 0), (None, 60, 0)]);
+    assert_has(
+        &mismatch(&absent).unwrap(),
+        "rank 2 has not arrived at 1 AllReduce, which ranks 0, 1",
+    );
+}
+
+#[test]
+fn the_librarys_counts_accuse_nobody_in_a_job_that_may_be_going_on() {
+    let in_step = [(WAIT, 61, 0); 3];
+    assert_eq!(mismatch(&stuck_before_the_attach(in_step)), None);
+    let nobody_waits = [(None, 61, 0), (None, 61, 0), (None, 60, 0)];
+    assert_eq!(mismatch(&stuck_before_the_attach(nobody_waits)), None);
+
+    let one_behind = [(WAIT, 61, 0), (WAIT, 61, 0), (None, 60, 0)];
+    let mut came_after_all = stuck_before_the_attach(one_behind);
+    came_after_all.ranks[2].all_reduce();
+    assert_eq!(mismatch(&came_after_all), None);
+    let mut dumped_earlier = stuck_before_the_attach(one_behind);
+    dumped_earlier.ranks[..2].iter_mut().for_each(|rank| rank.clock_ms = 900);
+    assert_eq!(mismatch(&dumped_earlier), None);
 }
 
 #[test]

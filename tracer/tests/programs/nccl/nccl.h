@@ -2,7 +2,7 @@
 #pragma once
 #include "../driver.h"
 
-typedef struct Communicator *Communicator;
+typedef struct ncclComm *Communicator;
 typedef struct {
     char bytes[128];
 } UniqueId;

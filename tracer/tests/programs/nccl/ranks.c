@@ -34,11 +34,14 @@ static void act(const char *scene, int rank) {
         ncclBcast(NULL, 8, NCCL_FLOAT32, 0, communicator, NULL);
         ncclGroupEnd();
         all_reduce(NCCL_DATATYPES);
-    } else if (!strcmp(scene, "different")) {
+    } else if (!strncmp(scene, "different", 9)) {
         if (rank == 0)
             all_reduce(NCCL_FLOAT32);
         else
             ncclBroadcast(NULL, NULL, 1024, NCCL_FLOAT32, 0, communicator, NULL);
+        pthread_barrier_wait(both);
+        if (rank == 0 && !strcmp(scene, "different-and-stuck"))
+            await_line();
     } else if (!strcmp(scene, "absent")) {
         if (rank == 0)
             all_reduce(NCCL_FLOAT32);

@@ -9,15 +9,24 @@
 #define MARKER 0x0280028002800280
 #define KERNEL "ncclDevKernel_Generic"
 
-struct Communicator {
+enum { BROADCAST, ALL_REDUCE = 4, KINDS };
+
+/* The last three members have the real ones' names, since the real library has debug information. */
+struct ncclComm {
     uint64_t start_marker;
     Handle kernel;
     int is_blocking;
     char channels_and_graphs[1 << 20];
     uint64_t magic, hash;
     int rank, size, device, nvml_device, capability, least_capability, greatest_capability;
-    uint64_t end_marker;
+    uint64_t seqNumber[KINDS];
+    void *profiler;
+    uint64_t endMagic;
 };
+
+/* The real one lists its communicators for its RAS subsystem. */
+__attribute__((visibility("hidden"))) Communicator *ncclComms;
+__attribute__((visibility("hidden"))) int nNcclComms;
 
 static __thread int group_depth;
 static __thread Communicator grouped;
@@ -35,13 +44,15 @@ int ncclGetUniqueId(UniqueId *id) {
 int ncclCommInitRankConfig(Communicator *made, int size, UniqueId id, int rank, Config *config) {
     static const char ptx[] = ".version 7.0\n.target sm_52\n.address_size 64\n.visible .entry " KERNEL "() { ret; }\n";
     Communicator self = *made = calloc(1, sizeof *self);
-    self->start_marker = self->end_marker = MARKER;
+    self->start_marker = self->endMagic = MARKER;
     self->is_blocking = !config || config->blocking;
     memcpy(&self->magic, id.bytes, 8);
     self->hash = (self->magic * 0x9e3779b97f4a7c15 | 1ull << 62) & ~(1ull << 61);
     self->rank = rank;
     self->size = size;
     self->capability = self->least_capability = self->greatest_capability = 90;
+    ncclComms = realloc(ncclComms, (nNcclComms + 1) * sizeof *ncclComms);
+    ncclComms[nNcclComms++] = self;
     Handle module;
     if (cuModuleLoadData(&module, ptx) || cuModuleGetFunction(&self->kernel, module, KERNEL))
         return 1;
@@ -49,7 +60,7 @@ int ncclCommInitRankConfig(Communicator *made, int size, UniqueId id, int rank, 
 }
 
 int ncclCommDestroy(Communicator communicator) {
-    communicator->start_marker = communicator->end_marker = 0;
+    communicator->start_marker = communicator->endMagic = 0;
     communicator->rank = communicator->size = -1;
     return 0;
 }
@@ -58,9 +69,10 @@ static int launch(Communicator communicator) {
     return cuLaunchKernel(communicator->kernel, 1, 1, 1, 32, 1, 1, 0, NULL, NULL, NULL) != SUCCESS;
 }
 
-static int enqueue(Communicator communicator, int datatype) {
+static int enqueue(Communicator communicator, int kind, int datatype) {
     if (datatype >= NCCL_DATATYPES)
         return NCCL_INVALID_ARGUMENT;
+    communicator->seqNumber[kind]++;
     if (group_depth == 0)
         return launch(communicator);
     grouped = communicator;
@@ -82,12 +94,12 @@ int ncclGroupEnd(void) {
 
 int ncclAllReduce(const void *from, void *to, size_t count, int datatype, int operator, Communicator communicator,
                   Handle stream) {
-    return enqueue(communicator, datatype);
+    return enqueue(communicator, ALL_REDUCE, datatype);
 }
 
 int ncclBroadcast(const void *from, void *to, size_t count, int datatype, int root, Communicator communicator,
                   Handle stream) {
-    return enqueue(communicator, datatype);
+    return enqueue(communicator, BROADCAST, datatype);
 }
 
 int ncclBcast(void *buffer, size_t count, int datatype, int root, Communicator communicator, Handle stream) {
