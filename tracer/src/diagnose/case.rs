@@ -200,8 +200,9 @@ impl<'a> Case<'a> {
     }
 
     pub fn compiler_log(&self) -> Option<&'a str> {
-        let is_compilers =
-            |log: &&Log| !matches!(log.source, LogSource::Driver | LogSource::JitInfo);
+        let is_compilers = |log: &&Log| {
+            !matches!(log.source, LogSource::Driver | LogSource::JitInfo | LogSource::Collective)
+        };
         self.logs().find(is_compilers).map(|log| log.text.as_str())
     }
 

@@ -100,6 +100,7 @@ fn with_calls(mut draft: Draft, cases: &[Case]) -> Draft {
             LogSource::Compiler => cases[0].says("log", "hiprtc says"),
             LogSource::JitInfo => "info log",
             LogSource::Driver => "driver log",
+            LogSource::Collective => "its last warning",
             LogSource::RecompiledByDriver => "the driver, asked again, says",
             LogSource::RecompiledByPtxas => "ptxas says",
         };

@@ -90,6 +90,8 @@ pub enum LogSource {
     Compiler,
     /// The driver's own log. Without `tid`, it is from before the attach.
     Driver,
+    /// The latest warning of NCCL or RCCL when a call failed. It may be of another call.
+    Collective,
     /// gputrace compiled the saved image again, with the driver.
     RecompiledByDriver,
     /// The same, with ptxas.

@@ -36,6 +36,12 @@ pub struct Runtime {
     refused_ns: HashMap<u32, u64>,
     /// The latest successes that came straight after a refusal, each with the time of that.
     sequels: VecDeque<(u64, Call)>,
+    /// By thread: the time and the code of its latest refusal, until the program reports that code.
+    #[serde(default)]
+    unreported: HashMap<u32, (u64, i32)>,
+    /// The latest reports that came only after further calls, each with the time of its refusal.
+    #[serde(default)]
+    late_reports: VecDeque<(u64, Call)>,
     /// By code.
     unseen: BTreeMap<i32, Unseen>,
 }
@@ -93,9 +99,11 @@ impl Runtime {
             result.is_untold &= result.ts_ns < call.ts_ns;
         }
         if is_own {
-            if self.refused_ns.len() >= MAX_THREADS {
+            if self.refused_ns.len().max(self.unreported.len()) >= MAX_THREADS {
                 self.refused_ns.clear();
+                self.unreported.clear();
             }
+            self.unreported.insert(call.tid, (call.ts_ns, code));
             self.refused_ns.insert(call.tid, call.ts_ns);
         }
         is_own
@@ -118,6 +126,7 @@ impl Runtime {
         if matches!(code, 0 | DEINITIALISED | NOT_READY | PEER_ACCESS_ALREADY_ENABLED) {
             return;
         }
+        self.note_report(call.call, code);
         let result = self.driver_results.get_mut(&call.tid);
         if result.is_some_and(|result| std::mem::take(&mut result.is_untold)) {
             self.see(code);
@@ -130,22 +139,36 @@ impl Runtime {
         }
     }
 
+    fn note_report(&mut self, call: &Call, code: i32) {
+        let Some(&(refused_ns, _)) = self.unreported.get(&call.tid).filter(|it| it.1 == code)
+        else {
+            return;
+        };
+        self.unreported.remove(&call.tid);
+        if self.sequel(refused_ns).is_some() {
+            self.late_reports.push_back((refused_ns, call.clone()));
+            self.late_reports.drain(..self.late_reports.len().saturating_sub(MAX_SEQUELS));
+        }
+    }
+
     /// The process has started another program. What the earlier one met stays.
     pub(super) fn exec(&mut self) {
-        let Self { sequels, unseen, .. } = std::mem::take(self);
-        *self = Self { sequels, unseen, ..Self::default() };
+        let Self { sequels, late_reports, unseen, .. } = std::mem::take(self);
+        *self = Self { sequels, late_reports, unseen, ..Self::default() };
     }
 
     pub(super) fn weight(&self) -> usize {
-        let sequels = self.sequels.iter().map(|(_, call)| call);
+        let sequels = self.sequels.iter().chain(&self.late_reports).map(|(_, call)| call);
         let calls = sequels.chain(self.unseen.values().map(|unseen| &unseen.call));
-        let threads = self.driver_results.len() + self.refused_ns.len();
+        let threads = self.driver_results.len() + self.refused_ns.len() + self.unreported.len();
         calls.map(size_of_json).sum::<usize>() + threads * ENTRY_BYTES
     }
 
     /// Makes room. The codes stay, without which a driver's error would pass for the runtime's.
     pub(super) fn forget(&mut self) {
         self.sequels = VecDeque::new();
+        self.late_reports = VecDeque::new();
+        self.unreported = HashMap::default();
         self.unseen = BTreeMap::new();
         self.refused_ns = HashMap::default();
         self.driver_results = HashMap::default();
@@ -160,6 +183,11 @@ impl Runtime {
     /// The successful call that came straight after the refused one that was entered at `ts_ns`.
     pub fn sequel(&self, ts_ns: u64) -> Option<&Call> {
         self.sequels.iter().find(|(refused_ns, _)| *refused_ns == ts_ns).map(|(_, call)| call)
+    }
+
+    /// The call that first reported that refusal, if the program had gone on before it.
+    pub fn late_report(&self, ts_ns: u64) -> Option<&Call> {
+        self.late_reports.iter().find(|(refused_ns, _)| *refused_ns == ts_ns).map(|(_, call)| call)
     }
 
     pub fn unseen(&self) -> impl Iterator<Item = &Unseen> {

@@ -25,14 +25,20 @@ impl Process {
         match call.api.layer() {
             Layer::Runtime => self.apply_runtime(call, images),
             Layer::Compiler => self.apply_compiler(call, logs, images),
-            Layer::Collective => self.apply_collective(call, is_counted, images),
+            Layer::Collective => self.apply_collective(call, is_counted, logs, images),
             Layer::Framework => self.memory.tensors.apply(call, site),
             Layer::Driver => {}
         }
         self.grow(weight::growth_by(call), call.end_ns(), images);
     }
 
-    fn apply_collective(&mut self, call: Interpreted, is_counted: bool, images: &Images) {
+    fn apply_collective(
+        &mut self,
+        call: Interpreted,
+        is_counted: bool,
+        logs: Vec<Log>,
+        images: &Images,
+    ) {
         let is_captured = self.captures.of(call).is_some();
         self.communicators.apply(call, is_counted, is_captured);
         if call.succeeded() {
@@ -42,7 +48,7 @@ impl Process {
                 self.failures.succeeded(call);
             }
         } else if call.is_failure() {
-            self.add_failure(call, Setting::default(), images);
+            self.add_failure(call, Setting { logs, ..Setting::default() }, images);
         }
     }
 

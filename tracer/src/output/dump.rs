@@ -179,11 +179,12 @@ fn write_log(f: &mut Formatter, seen: &Snapshot) -> fmt::Result {
 
 /// The latest messages. One that was repeated has the age of its last time.
 fn log_lines(lines: &[LogLine]) -> impl Iterator<Item = String> {
-    let runs: Vec<_> = lines.chunk_by(|a, b| log_message(a) == log_message(b)).collect();
-    let omitted = runs.len().saturating_sub(LOG_LINES);
-    runs.into_iter().skip(omitted).map(|run| {
-        let latest = &run[run.len() - 1];
-        let times = if run.len() > 1 { format!(" ({} times)", run.len()) } else { String::new() };
+    let mut messages: IndexMap<&str, (&LogLine, usize)> = IndexMap::new();
+    for line in lines.iter().rev() {
+        messages.entry(log_message(line)).or_insert((line, 0)).1 += 1;
+    }
+    messages.into_values().take(LOG_LINES).rev().map(|(latest, count)| {
+        let times = if count > 1 { format!(" ({count} times)") } else { String::new() };
         let Some(age_ns) = latest.age_ns else { return format!("{}{times}", latest.text) };
         let age = humantime::format_duration(Duration::from_secs(age_ns / 1_000_000_000));
         format!("at least {age} ago: {}{times}", log_message(latest))
@@ -259,8 +260,14 @@ mod tests {
             age_ns: Some(seconds * 1_000_000_000),
         };
         let mut lines = vec![line(30, "out of memory")];
-        lines.extend((2..9).rev().map(|seconds| line(seconds, "no context")));
-        let expected = ["at least 30s ago: out of memory", "at least 2s ago: no context (7 times)"];
+        for seconds in (2..9).rev() {
+            lines.extend([line(seconds, "no context"), line(seconds, "returning 201")]);
+        }
+        let expected = [
+            "at least 30s ago: out of memory",
+            "at least 2s ago: no context (7 times)",
+            "at least 2s ago: returning 201 (7 times)",
+        ];
         assert_eq!(Vec::from_iter(log_lines(&lines)), expected);
     }
 }

@@ -24,6 +24,9 @@ CAUSES: dict[str, tuple[str, list[str]]] = {
     "embedding_assert.py": ("sticky-error", ["the kernel", "device-side assert", "it alone had started"]),
     "launch_escapes_capture": ("escaped-capture", ["add_bias went to a stream outside the capture"]),
     "lazy_load_deadlock": ("lazy-load-deadlock", ["raise_flag", "await_flag"]),
+    "stale_last_error": ("no-such-device", ["device 100", "reported only later"]),
+    "misaligned_rows": ("sticky-error", ["store_row", "make each row and each offset a multiple"]),
+    "small_dev_shm.py": ("collective-failed", ["/dev/shm has no room", "No space left on device"]),
     "release_threshold": ("pool-refill", ["release threshold is 0"]),
 }
 HEALTHY = ["handled_graph_update", "ddp_two_ranks.py"]
@@ -44,6 +47,9 @@ def has_cause(name: str, *options: str) -> Check:
         if rule == "lazy-load-deadlock":
             # The program's own alarm ends it inside the call.
             found = [it for it in found if it["rule"] != "died-in-call"]
+        if rule == "collective-failed":
+            # Each rank has its own.
+            found = [it for it in found if it["pid"] == found[0]["pid"]]
         same([it["rule"] for it in found], [rule], "errors and warnings")
         text = "\n".join([found[0]["message"], *found[0]["evidence"], found[0]["fix"] or ""])
         same([it for it in words if it not in text], [], f"words that are not in {text!r}")

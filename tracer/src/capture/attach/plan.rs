@@ -367,8 +367,8 @@ fn flags(api: Api, function: Option<&Function>, class: Class, shown: bool) -> u1
     let names_image_file = meaning.takes_image() && has(Role::Path);
     let is_common =
         matches!(class, Class::Launch | Class::Copy | Class::Stream | Class::Sync | Class::Query);
-    let leaves_evidence =
-        (api.is_driver() || is_compiler) && class != Class::Query && can_fail(function);
+    let keeps_log = api.is_driver() || is_compiler || api.layer() == Layer::Collective;
+    let leaves_evidence = keeps_log && class != Class::Query && can_fail(function);
     let flags = [
         (Plan::BULK, is_common || meaning == Meaning::ReportTensor),
         (

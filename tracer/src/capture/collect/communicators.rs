@@ -3,7 +3,7 @@
 use crate::api::{Meaning, Role};
 use crate::capture::target::Target;
 use crate::capture::target::deadline::read_in_time;
-use crate::capture::vendor::communicators;
+use crate::capture::vendor::nccl::communicators;
 use crate::event::{Call, Communicator};
 use foldhash::{HashMap, HashSet};
 

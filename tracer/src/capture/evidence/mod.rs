@@ -15,6 +15,7 @@ use super::target::rights::{self, Lookup};
 use super::target::{FileKey, Mapping, Target};
 use super::vendor::amd::hiprtc_logs::HiprtcLogs;
 use super::vendor::kernel_handles::MAX_SYMBOL_BYTES;
+use super::vendor::nccl;
 use super::vendor::nvidia::driver_log::DriverLog;
 use crate::api::{Api, Layer, Meaning, Role, Vendor};
 use crate::event::{Detail, Environment, Interpreted, LogSource, Origin, Value};
@@ -179,7 +180,10 @@ impl Gatherer {
                 ..Evidence::default()
             };
         }
-        let logs = lock(&self.logs).observe(call, target);
+        let mut logs = lock(&self.logs).observe(call, target);
+        if call.api.layer() == Layer::Collective && call.is_failure() {
+            logs.extend(nccl::last_warning(target, call.api).map(|it| (LogSource::Collective, it)));
+        }
         // Any call starts HIP, even one that is not traced and aborts.
         let is_before_main = call.meaning() == Meaning::RegisterBinary;
         let starts_driver = (call.meaning() == Meaning::Initialise

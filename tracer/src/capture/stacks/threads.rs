@@ -9,7 +9,7 @@ use crate::capture::collect::side_events::SideEvents;
 use crate::capture::now_ns;
 use crate::capture::target::Target;
 use crate::capture::target::rights::Root;
-use crate::capture::vendor::nccl_counts::{self, Counted};
+use crate::capture::vendor::nccl::counts::{self, Counted};
 use crate::event::{Change, Communicator, Event, Snapshot, StackPolicy, ThreadState};
 use crate::image::Source;
 use foldhash::{HashMap, HashSet};
@@ -176,8 +176,7 @@ impl Watched {
 
 /// Only the library's own counts tell of the collectives before the attach.
 fn read_counts(pid: u32, side_events: &SideEvents) {
-    for Counted { api, handle, identity, launched } in nccl_counts::read(Target(pid).live_thread())
-    {
+    for Counted { api, handle, identity, launched } in counts::read(Target(pid).live_thread()) {
         let read_ns = now_ns();
         let described = identity.event(side_events.relative(read_ns), pid, api, handle);
         let counted = Communicator { launched: Some(launched), ..described };

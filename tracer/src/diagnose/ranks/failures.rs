@@ -5,7 +5,7 @@ use crate::api::{Layer, Meaning, Role};
 use crate::diagnose::case::{Case, Subject};
 use crate::diagnose::draft::Draft;
 use crate::diagnose::rule::{Check, Rule, Stage};
-use crate::event::Device;
+use crate::event::{Device, LogSource};
 
 pub static RULES: &[&Rule] = &[&COLLECTIVE_FAILED_RULE];
 
@@ -13,6 +13,8 @@ pub static COLLECTIVE_FAILED_RULE: Rule =
     Rule::error("collective-failed", &[Check::Failure(Stage::Library, collective_failed)]).since(2);
 
 const ASK_NCCL: &str = "NCCL_DEBUG=WARN prints the reason";
+const ASK_FOR_ALL: &str = "NCCL_DEBUG=WARN prints every warning";
+const NO_SPACE: &str = "No space left on device";
 
 /// Explains every failed call of a collective library.
 fn collective_failed(case: &Case) -> Option<Draft> {
@@ -22,7 +24,13 @@ fn collective_failed(case: &Case) -> Option<Draft> {
     if let Some(draft) = two_ranks_on_one_gpu(case) {
         return Some(draft);
     }
+    let warning = case.logs().find(|log| log.source == LogSource::Collective).map(|log| &log.text);
+    let lacks_room = warning.is_some_and(|it| it.contains("/dev/shm") && it.contains(NO_SPACE));
     let (cause, advice) = match case.call.code? {
+        SYSTEM_ERROR if lacks_room => (
+            "/dev/shm has no room for its shared memory",
+            "enlarge it: docker run --shm-size, or in Kubernetes an emptyDir with medium Memory; ",
+        ),
         GPU_ERROR => ("the GPU's runtime gave it an error", ""),
         SYSTEM_ERROR if case.subject.process.is_in_container() => (
             "a call of the system or the network failed",
@@ -41,7 +49,8 @@ fn collective_failed(case: &Case) -> Option<Draft> {
         _ => ("the library gave up", ""),
     };
     let message = format!("{} failed with {}: {cause}", case.call.name, case.call.outcome());
-    Some(Draft::new(&COLLECTIVE_FAILED_RULE, message).fix(format!("{advice}{ASK_NCCL}")))
+    let more = if warning.is_some() { ASK_FOR_ALL } else { ASK_NCCL };
+    Some(Draft::new(&COLLECTIVE_FAILED_RULE, message).fix(format!("{advice}{more}")))
 }
 
 /// A destructor that runs after the GPU's runtime has shut down gets this.

@@ -121,7 +121,18 @@ fn refusal(case: &Case) -> Option<Draft> {
     };
     let name = case.call.outcome();
     let lead = format!("the CUDA runtime refused {} with {name}", case.call.name);
-    Some(explained.unwrap_or_else(|| by_code(lead, case.call.status(), &name)))
+    let draft = explained.unwrap_or_else(|| by_code(lead, case.call.status(), &name));
+    Some(draft.with_any("reported only later", late_report(case)))
+}
+
+/// Thrust, CUB and PyTorch take whatever error is pending for that of their own launch.
+fn late_report(case: &Case) -> Option<String> {
+    let report = case.subject.process.runtime.late_report(case.failure.latest_ns)?;
+    let line = case.subject.model.stacks.line_of(report.stack);
+    Some(format!(
+        "{}; an error stays pending until cudaGetLastError, so later code can seem to have failed",
+        line.map_or("after further calls".into(), |line| format!("at {line}"))
+    ))
 }
 
 fn by_code(lead: String, code: Option<i32>, name: &str) -> Draft {

@@ -229,6 +229,12 @@ struct Hint {
 
 fn pointer_hint(case: &Case, pointers: &[Pointer]) -> Option<Hint> {
     match case.call.status()? {
+        MISALIGNED_ADDRESS if pointers.iter().all(|it| it.address % 16 == 0) => Some(Hint {
+            label: "aligned to 16 bytes",
+            arguments: named(pointers.iter())?,
+            advice: "if it uses wide elements such as float4, make each row and each offset a \
+                     multiple of their size",
+        }),
         MISALIGNED_ADDRESS => Some(Hint {
             label: "not aligned to 16 bytes",
             arguments: named(pointers.iter().filter(|it| it.address % 16 != 0))?,

@@ -47,6 +47,7 @@ pub fn add_logs<'a>(
             LogSource::JitInfo => "JIT info",
             LogSource::Compiler => "hiprtc",
             LogSource::Driver => "driver log",
+            LogSource::Collective => "last warning",
             LogSource::RecompiledByDriver | LogSource::RecompiledByPtxas => "recompiled",
         };
         sheet.gap();

@@ -23,6 +23,7 @@ fn collectives_are_counted_apart_and_own_their_launches() -> Outcome {
     assert_follows_schema("report", [&traced.report]);
     assert_eq!(verdicts(&traced.report), "collective-failed collective-failed");
     assert_has(&traced.report["findings"].to_string(), "ncclAllReduce failed with ncclInvalidArg");
+    assert_has(&traced.report["findings"].to_string(), "last warning: AllReduce : invalid type 12");
     let ranks = &traced.report["communicators"][0]["ranks"];
     assert_eq!(column(ranks, "rank"), json!([0, 1]));
     assert_eq!(column(ranks, "collectives"), json!([3, 3]));

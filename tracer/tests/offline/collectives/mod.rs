@@ -2,7 +2,7 @@
 
 mod job;
 
-use crate::common::{assert_follows_schema, assert_has, column, verdicts};
+use crate::common::{assert_follows_schema, assert_has, column, in_tests, report, verdicts};
 use crate::edited::{Folder, invoke};
 use gputrace::metrics::{Fleet, Limits};
 use job::{Job, MS, Rank};
@@ -229,6 +229,14 @@ fn the_librarys_counts_name_the_odd_rank_of_a_job_that_was_already_stuck() {
         &mismatch(&absent).unwrap(),
         "rank 2 has not arrived at 1 AllReduce, which ranks 0, 1",
     );
+}
+
+#[test]
+fn real_ranks_in_different_collectives_are_told_apart_by_a_dump() {
+    let report = report(&in_tests("fixtures/recordings/ranks-dumped.jsonl.zst"));
+    let finding = report["findings"][0].to_string();
+    assert_has(&finding, "only rank 1 launched 1 Reduce, and only rank 0 1 AllReduce");
+    assert_has(&finding, "at ranks.py:48 in train");
 }
 
 #[test]

@@ -151,6 +151,7 @@ fn misaligned_and_far_reaching_pointers_of_the_only_kernel_are_shown() {
     let (misaligned, far) = ("not aligned to 16 bytes: argument 2\"", "over 2 GiB: argument 2\"");
     assert!(findings(716, "0x7f0000000002", 4096).contains(misaligned));
     assert!(!findings(716, ROWS, 4096).contains("not aligned"));
+    assert!(findings(716, ROWS, 4096).contains("make each row and each offset a multiple"));
     assert!(findings(700, ROWS, 3 << 30).contains(far));
     assert!(!findings(700, "0x7f0080000000", 3 << 30).contains("2 GiB"));
 

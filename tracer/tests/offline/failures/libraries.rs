@@ -63,6 +63,32 @@ fn the_runtime_is_not_blamed_for_what_the_driver_may_have_said() {
 }
 
 #[test]
+fn a_refusal_that_is_reported_only_after_further_calls_is_said_to_have_been_pending() {
+    let findings = |names: [&str; 2]| {
+        let mut script = with_driver();
+        upper(&mut script, "cudart", "cudaGetDeviceProperties", json!({"device": 100}), 101);
+        for name in names {
+            let code = if name == "cudaGetLastError" { 101 } else { 0 };
+            upper(&mut script, "cudart", name, json!({}), code);
+        }
+        script.report()["findings"].to_string()
+    };
+    assert!(findings(["cudaGetDeviceCount", "cudaGetLastError"]).contains("stays pending"));
+    assert!(!findings(["cudaGetLastError", "cudaGetDeviceCount"]).contains("stays pending"));
+}
+
+#[test]
+fn nccls_last_warning_names_a_full_dev_shm() {
+    let text = "Error while creating shared memory segment /dev/shm/nccl-lkVskZ (size 34210176), \
+                error: No space left on device (28)";
+    let mut script = process();
+    script.event(json!({"type": "log", "tid": 1, "source": "collective", "text": text}));
+    upper(&mut script, "nccl", "ncclAllReduce", json!({"comm": "0xc0"}), 2);
+    script.finds("collective-failed", "/dev/shm has no room");
+    script.finds("collective-failed", "size 34210176");
+}
+
+#[test]
 fn a_failed_collective_is_one_finding_and_follows_from_a_fault() {
     let reduce = |script: &mut Script, code| {
         upper(script, "nccl", "ncclAllReduce", json!({"comm": "0xc0"}), code);

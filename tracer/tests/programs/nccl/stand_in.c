@@ -2,6 +2,7 @@
  * the group's end. Nothing is sent, and no rank waits for another. */
 #include "nccl.h"
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
@@ -27,6 +28,7 @@ struct ncclComm {
 /* The real one lists its communicators for its RAS subsystem. */
 __attribute__((visibility("hidden"))) Communicator *ncclComms;
 __attribute__((visibility("hidden"))) int nNcclComms;
+__attribute__((visibility("hidden"))) char ncclLastError[1024];
 
 static __thread int group_depth;
 static __thread Communicator grouped;
@@ -70,8 +72,11 @@ static int launch(Communicator communicator) {
 }
 
 static int enqueue(Communicator communicator, int kind, int datatype) {
-    if (datatype >= NCCL_DATATYPES)
+    if (datatype >= NCCL_DATATYPES) {
+        const char *name = kind == BROADCAST ? "Broadcast" : "AllReduce";
+        snprintf(ncclLastError, sizeof ncclLastError, "%s : invalid type %d", name, datatype);
         return NCCL_INVALID_ARGUMENT;
+    }
     communicator->seqNumber[kind]++;
     if (group_depth == 0)
         return launch(communicator);
