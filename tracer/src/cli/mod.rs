@@ -1,5 +1,6 @@
 //! The commands.
 
+mod allocator;
 mod arguments;
 mod capturing;
 mod commands;

@@ -1,6 +1,7 @@
 //! `gputrace serve`.
 
 use crate::capture::{self, Request, Subject};
+use crate::cli::allocator::release_freed_memory;
 use crate::cli::arguments::parse_duration;
 use crate::cli::capturing::Group;
 use crate::cli::files::destination::is_stdout;
@@ -21,6 +22,7 @@ use std::time::{Duration, Instant};
 const REFRESH: Duration = Duration::from_secs(1);
 /// However many processes there are, refreshing takes at most one part in this many of the time.
 const REFRESH_SHARE: u32 = 20;
+const RELEASE_INTERVAL: Duration = Duration::from_secs(60);
 const QUEUED_LINES: usize = 1024;
 
 const EXAMPLES: &str = "\
@@ -113,6 +115,7 @@ pub fn run(options: Options) -> Result<()> {
 
     let mut service = Service { fleet, recordings, log: Log::start() };
     let mut due = Instant::now();
+    let mut released = Instant::now();
     while !stop.load(Ordering::Relaxed) && !request.subject.is_gone() {
         capture.poll(&mut |event| service.accept(event))?;
         if let started = Instant::now()
@@ -121,6 +124,10 @@ pub fn run(options: Options) -> Result<()> {
             service.announce(false);
             server.publish(service.fleet.render());
             due = started + REFRESH.max(started.elapsed() * REFRESH_SHARE);
+        }
+        if released.elapsed() >= RELEASE_INTERVAL {
+            release_freed_memory();
+            released = Instant::now();
         }
     }
     capture.finish(&mut |event| service.accept(event))?;

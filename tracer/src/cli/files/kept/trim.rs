@@ -2,6 +2,7 @@
 
 use super::draft::Draft;
 use super::slice::Slice;
+use crate::cli::allocator::release_freed_memory;
 use crate::event::{Reader, Writer};
 use crate::output::head::Head;
 use anyhow::{Result, ensure};
@@ -34,6 +35,7 @@ impl Trim {
         let to_watch = is_abandoned.clone();
         let work = move || {
             let trimmed = copy(&path, kept, head, &to_watch);
+            // A trim builds a whole model.
             release_freed_memory();
             trimmed.map_err(|error| io::Error::other(format!("{error:#}")))
         };
@@ -75,14 +77,4 @@ fn copy(path: &Path, kept: Slice, mut head: Head, is_abandoned: &AtomicBool) -> 
     // Otherwise a crash of the host could leave the new name without its contents.
     draft.file.sync_data()?;
     Ok(Trimmed { draft, head_bytes })
-}
-
-/// A trim builds a whole model, in whichever of glibc's arenas its thread is given. Each would keep
-/// that much for good.
-fn release_freed_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it takes no pointer, and locks what it works on.
-    unsafe {
-        libc::malloc_trim(0)
-    };
 }
