@@ -2,9 +2,11 @@
 #include <cstdio>
 #include <thrust/device_vector.h>
 #include <thrust/reduce.h>
+#include <vector>
 
 int main() {
-    thrust::device_vector<int> values(1000, 1);
+    std::vector<int> ones(1000, 1);
+    thrust::device_vector<int> values(ones.begin(), ones.end());
     cudaDeviceProp properties;
     cudaGetDeviceProperties(&properties, 100);
     printf("sum = %d\n", thrust::reduce(values.begin(), values.end()));
