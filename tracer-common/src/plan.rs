@@ -6,6 +6,7 @@ pub const LAYERS: u16 = 5;
 pub const DRIVER_LAYER: u16 = 0;
 /// Its calls are nobody's parent, since most are not recorded.
 pub const RUNTIME_LAYER: u16 = 1;
+pub const COLLECTIVE_LAYER: u16 = 3;
 pub const MAX_READS: usize = 9;
 /// That of the last read, which a plan with [`Plan::ARGUMENTS`] does not have.
 pub const ARGUMENT_SPAN: usize = MAX_READS;

@@ -14,6 +14,8 @@ use aya_ebpf::programs::{ProbeContext, RetProbeContext};
 use tracer_common::*;
 
 const NOT_READY: u32 = 600;
+/// What NCCL returns for each call on a non-blocking communicator.
+const IN_PROGRESS: u32 = 7;
 const REGISTER_BYTES: u16 = (1 + ARGUMENTS as u16) * 8;
 
 /// For a session link, which runs one program at both ends of a call. Returning 1 at the entry
@@ -192,7 +194,8 @@ fn leave(registers: &Registers) {
     thread.head.result = registers.result();
     reads::run(thread, plan, plan.entry_reads, plan.all_reads);
 
-    let failed = code != 0;
+    let is_in_progress = plan.layer == COLLECTIVE_LAYER && code == IN_PROGRESS;
+    let failed = code != 0 && !is_in_progress;
     if failed
         && code != NOT_READY
         && plan.flags & Plan::STACK_AT_FAILURE != 0

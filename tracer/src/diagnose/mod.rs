@@ -14,6 +14,7 @@ mod uncompiled;
 pub mod verdict;
 mod work;
 
+pub use ranks::failures::{FULL_SHM, tells_of_full_shm};
 pub use ranks::findings_among;
 pub use rule::{RULE_SET, Rule, rules};
 pub use uncompiled::{Uncompiled, uncompiled};

@@ -24,7 +24,8 @@ pub struct Communicator {
     pub launched: Option<Launched>,
 }
 
-/// The collectives that a rank has launched since its communicator was made, outside graphs.
+/// The collectives that a rank has launched since its communicator was made. Symmetric and
+/// copy-engine ones are not counted, and as a rule nor are those in graphs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Launched {
     pub broadcast: u64,

@@ -2,6 +2,7 @@
 
 use crate::api::Api;
 use crate::api::{Layer, Meaning, Role};
+use crate::diagnose::{FULL_SHM, tells_of_full_shm};
 use crate::event::{Call, Event, Fields, Frame, ImagePolicy, LogSource, Origin, Value};
 use crate::image::Architecture;
 use crate::text::{file_name, is_message};
@@ -79,6 +80,11 @@ impl Redactor {
             Event::Log(log) if log.source == LogSource::Compiler => {
                 let messages = log.text.lines().filter(|line| is_message(line));
                 log.text = self.prose(&messages.collect::<Vec<_>>().join("\n"));
+            }
+            // NCCL's warnings name its peers' hosts and addresses.
+            Event::Log(log) if log.source == LogSource::Collective => {
+                let is_cause = tells_of_full_shm(&log.text);
+                log.text = if is_cause { FULL_SHM.join(": ") } else { "(removed)".into() };
             }
             Event::Log(log) => log.text = self.prose(&log.text),
             Event::IdleSample(_) | Event::Communicator(_) => {}

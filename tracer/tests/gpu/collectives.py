@@ -120,7 +120,7 @@ def ranks_asleep_dumped(harness: Harness) -> str:
 
 
 def ranks_different_dumped(harness: Harness) -> str:
-    has(dumped(harness, "different"), "STALLED", "> ranks.py:48", "only rank 1 launched 1 Reduce")
+    has(dumped(harness, "different"), "STALLED", "> ranks.py:48", "rank 1 launched 1 Reduce")
     return "the rank in the other collective is named"
 
 

@@ -7,8 +7,8 @@ use clap::ValueEnum;
 use smol_str::SmolStr;
 use std::sync::OnceLock;
 use tracer_common::{
-    ARGUMENT_SPAN, DRIVER_LAYER, LAYERS, MAX_PLANS, MAX_READ_BYTES, MAX_READS, Place, Plan,
-    RUNTIME_LAYER, Read, budget,
+    ARGUMENT_SPAN, COLLECTIVE_LAYER, DRIVER_LAYER, LAYERS, MAX_PLANS, MAX_READ_BYTES, MAX_READS,
+    Place, Plan, RUNTIME_LAYER, Read, budget,
 };
 use zerocopy::FromZeros;
 
@@ -22,6 +22,7 @@ const NOWHERE: Place = Place { span: 0, offset: u16::MAX };
 const _: () = {
     assert!(Layer::Driver as u16 == DRIVER_LAYER);
     assert!(Layer::Runtime as u16 == RUNTIME_LAYER);
+    assert!(Layer::Collective as u16 == COLLECTIVE_LAYER);
     assert!(Layer::Framework as u16 + 1 == LAYERS);
 };
 

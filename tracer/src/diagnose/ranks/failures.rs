@@ -14,7 +14,12 @@ pub static COLLECTIVE_FAILED_RULE: Rule =
 
 const ASK_NCCL: &str = "NCCL_DEBUG=WARN prints the reason";
 const ASK_FOR_ALL: &str = "NCCL_DEBUG=WARN prints every warning";
-const NO_SPACE: &str = "No space left on device";
+/// The words of NCCL's warning that it could not make its shared memory.
+pub const FULL_SHM: [&str; 2] = ["/dev/shm", "No space left on device"];
+
+pub fn tells_of_full_shm(warning: &str) -> bool {
+    FULL_SHM.iter().all(|words| warning.contains(words))
+}
 
 /// Explains every failed call of a collective library.
 fn collective_failed(case: &Case) -> Option<Draft> {
@@ -25,7 +30,7 @@ fn collective_failed(case: &Case) -> Option<Draft> {
         return Some(draft);
     }
     let warning = case.logs().find(|log| log.source == LogSource::Collective).map(|log| &log.text);
-    let lacks_room = warning.is_some_and(|it| it.contains("/dev/shm") && it.contains(NO_SPACE));
+    let lacks_room = warning.is_some_and(|it| tells_of_full_shm(it));
     let (cause, advice) = match case.call.code? {
         SYSTEM_ERROR if lacks_room => (
             "/dev/shm has no room for its shared memory",

@@ -32,7 +32,7 @@ pub fn mismatch<'a>(ranks: &[&'a Rank]) -> Option<Charge<'a>> {
     sides.sort_by_key(|side| side.launched.total());
     let mut pairs = sides.array_windows();
     match pairs.find(|[fewer, more]| excess(fewer, more).is_some()) {
-        Some([one, other]) => disagreement(one, other),
+        Some(pair) => disagreement(pair, &sides),
         None => absence(sides.first()?, sides.get(1)?),
     }
 }
@@ -46,30 +46,42 @@ fn excess(side: &Side, other: &Side) -> Option<String> {
     (!parts.is_empty()).then(|| listed(parts, usize::MAX))
 }
 
-fn disagreement<'a>(one: &Side<'a>, other: &Side<'a>) -> Option<Charge<'a>> {
-    let is_odd = one.ranks.len() < other.ranks.len();
-    let (fewest, most) = if is_odd { (one, other) } else { (other, one) };
+/// Charges the one of `pair` that is at odds with more ranks, and sets it against most of those.
+fn disagreement<'a>(pair: &[Side<'a>; 2], sides: &[Side<'a>]) -> Option<Charge<'a>> {
+    let opponents = |side: &Side| -> Vec<&Side<'a>> {
+        let is_at_odds = |other: &&Side| excess(side, other).and(excess(other, side)).is_some();
+        sides.iter().filter(is_at_odds).collect()
+    };
+    let opposed_by = |side: &&Side| opponents(side).iter().map(|it| it.ranks.len()).sum::<usize>();
+    let odd = pair.iter().max_by_key(opposed_by)?;
+    let most = opponents(odd).into_iter().max_by_key(|side| side.ranks.len())?;
     let message = format!(
-        "ranks are in different collectives: only {} launched {}, and only {} {}",
-        named(&fewest.ranks),
-        excess(fewest, most)?,
+        "ranks are in different collectives: {} launched {}, but {} {}",
+        named(&odd.ranks),
+        excess(odd, most)?,
         named(&most.ranks),
-        excess(most, fewest)?
+        excess(most, odd)?
     );
-    Some(charge(Draft::new(&COLLECTIVE_MISMATCH_RULE, message).fix(SAME_ORDER), fewest, most))
+    Some(charge(Draft::new(&COLLECTIVE_MISMATCH_RULE, message).fix(SAME_ORDER), odd, most))
 }
 
-fn absence<'a>(behind: &Side<'a>, ahead: &Side<'a>) -> Option<Charge<'a>> {
-    let waits = |rank: &&&Rank| match rank.gpu {
+/// Whether the rank may be held up in a collective.
+fn waits(rank: &Rank) -> bool {
+    match rank.gpu {
         GpuState::InCollective | GpuState::UnnamedWork => true,
         GpuState::Unknown => rank.is_blocked(),
         GpuState::Idle | GpuState::OtherWork => false,
-    };
-    let arrivals = ahead.ranks.iter().filter(waits);
+    }
+}
+
+fn absence<'a>(behind: &Side<'a>, ahead: &Side<'a>) -> Option<Charge<'a>> {
+    let arrivals = ahead.ranks.iter().filter(|rank| waits(rank));
     let arrived_ns = arrivals.filter_map(|it| Some(it.wall_ns(it.standstill()?.since_ns))).min()?;
     // One host's recording may only have ended before the other's began.
     let has_stayed_away = |it: &&Rank| it.wall_ns(it.until_ns) - arrived_ns >= STALLED_NS.into();
-    let ranks: Vec<&Rank> = behind.ranks.iter().copied().filter(has_stayed_away).collect();
+    // One that waits too may only have queued less behind the same collective.
+    let free = behind.ranks.iter().copied().filter(|rank| !waits(rank));
+    let ranks: Vec<&Rank> = free.filter(has_stayed_away).collect();
     let verb = match ranks.len() {
         0 => return None,
         1 => "has",

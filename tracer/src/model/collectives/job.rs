@@ -59,8 +59,7 @@ impl Communicator<'_> {
 
     fn is_used(&self) -> bool {
         self.ranks.iter().map(|rank| &rank.membership).any(|membership| {
-            let has_launched = membership.tally.is_some_and(|tally| tally.launched.total() > 0);
-            membership.count > 0 || !membership.traffic.is_empty() || has_launched
+            membership.count > 0 || !membership.traffic.is_empty() || membership.tally.is_some()
         })
     }
 }

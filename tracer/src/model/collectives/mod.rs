@@ -18,7 +18,7 @@ use std::hash::BuildHasher;
 
 /// The latest collectives of a communicator that are kept one by one.
 pub const MAX_ARRIVALS: usize = 1024;
-/// Of one process. A destroyed one makes way for a new one.
+/// Of one process. One that is destroyed, or was not used under trace, makes way for a new one.
 const MAX_COMMUNICATORS: usize = 128;
 const MAX_OPEN_CALLS: usize = 64;
 
@@ -173,9 +173,12 @@ impl Communicators {
     }
 
     pub(super) fn describe(&mut self, described: &event::Communicator) {
-        // Counts are read beside the calls, so they can arrive after the communicator's end.
+        // Counts are read beside the calls, so they can come before the call that makes the
+        // communicator has returned, or after the one that destroys it.
         let is_destroyed = |it: &Membership| it.handle.is_none() && it.hash == Some(described.id.0);
-        if described.launched.is_some() && self.memberships.iter().any(is_destroyed) {
+        if let Some(launched) = described.launched
+            && (launched.total() == 0 || self.memberships.iter().any(is_destroyed))
+        {
             return;
         }
         let Some(membership) = self.find_or_add(described.api, described.handle.0) else { return };
@@ -336,8 +339,10 @@ impl Communicators {
 
     fn add(&mut self, membership: Membership) -> Option<&mut Membership> {
         if self.memberships.len() == MAX_COMMUNICATORS {
-            let destroyed = self.memberships.iter().position(|it| it.handle.is_none())?;
-            let traffic = self.memberships.remove(destroyed).traffic;
+            let is_only_listed = |it: &Membership| it.tally.is_some() && it.traffic.is_empty();
+            let mut memberships = self.memberships.iter();
+            let spare = memberships.position(|it| it.handle.is_none() || is_only_listed(it))?;
+            let traffic = self.memberships.remove(spare).traffic;
             self.omitted_calls += traffic.iter().map(|traffic| traffic.count).sum::<u64>();
         }
         Some(self.memberships.push_mut(membership))

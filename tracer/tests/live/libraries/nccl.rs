@@ -7,6 +7,7 @@ use serde_json::json;
 tests![
     collectives_are_counted_apart_and_own_their_launches,
     ranks_in_different_collectives_are_shown_with_their_lines,
+    calls_in_progress_leave_the_holds_for_a_real_failure,
     a_rank_that_does_not_come_is_named,
     a_late_attach_reads_which_rank_each_process_is,
     a_dump_finds_ranks_that_went_into_different_collectives_before_it,
@@ -52,6 +53,13 @@ fn ranks_in_different_collectives_are_shown_with_their_lines() -> Outcome {
     Ok(())
 }
 
+/// Rank 1's communicator is non-blocking.
+fn calls_in_progress_leave_the_holds_for_a_real_failure() -> Outcome {
+    let findings = scene("refused-late").report["findings"].to_string();
+    assert_eq!(findings.matches("invalid type 12").count(), 2, "{findings}");
+    Ok(())
+}
+
 fn a_rank_that_does_not_come_is_named() -> Outcome {
     let report = scene("absent").report;
     assert_eq!(verdicts(&report), "warning:collective-mismatch");
@@ -82,7 +90,7 @@ fn a_dump_finds_ranks_that_went_into_different_collectives_before_it() -> Outcom
     assert_follows_schema("report", [&report]);
     assert_eq!(column(&report["communicators"][0]["ranks"], "launched"), json!([2, 2]));
     let finding = report["findings"][0].to_string();
-    assert_has(&finding, "only rank 1 launched 1 Broadcast, and only rank 0 1 AllReduce");
+    assert_has(&finding, "rank 1 launched 1 Broadcast, but rank 0 1 AllReduce");
     assert_has(&finding, "in await_line");
     Ok(())
 }

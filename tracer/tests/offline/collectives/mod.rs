@@ -221,8 +221,11 @@ fn mismatch(job: &Job) -> Option<String> {
 fn the_librarys_counts_name_the_odd_rank_of_a_job_that_was_already_stuck() {
     let different = stuck_before_the_attach([(WAIT, 61, 0), (WAIT, 60, 1), (WAIT, 61, 0)]);
     let finding = mismatch(&different).unwrap();
-    assert_has(&finding, "only rank 1 launched 1 Reduce, and only ranks 0, 2 1 AllReduce");
+    assert_has(&finding, "rank 1 launched 1 Reduce, but ranks 0, 2 1 AllReduce");
     assert_has(&finding, "has been in cuCtxSynchronize for 2.1s");
+
+    let three_ways = stuck_before_the_attach([(WAIT, 60, 1), (WAIT, 61, 0), (WAIT, 62, 0)]);
+    assert_has(&mismatch(&three_ways).unwrap(), "collectives: rank 0 launched 1 Reduce, but");
 
     let absent = stuck_before_the_attach([(WAIT, 61, 0), (WAIT, 61, 0), (None, 60, 0)]);
     assert_has(
@@ -235,7 +238,7 @@ fn the_librarys_counts_name_the_odd_rank_of_a_job_that_was_already_stuck() {
 fn real_ranks_in_different_collectives_are_told_apart_by_a_dump() {
     let report = report(&in_tests("fixtures/recordings/ranks-dumped.jsonl.zst"));
     let finding = report["findings"][0].to_string();
-    assert_has(&finding, "only rank 1 launched 1 Reduce, and only rank 0 1 AllReduce");
+    assert_has(&finding, "rank 1 launched 1 Reduce, but rank 0 1 AllReduce");
     assert_has(&finding, "at ranks.py:48 in train");
 }
 
@@ -246,6 +249,9 @@ fn the_librarys_counts_accuse_nobody_in_a_job_that_may_be_going_on() {
     let nobody_waits = [(None, 61, 0), (None, 61, 0), (None, 60, 0)];
     assert_eq!(mismatch(&stuck_before_the_attach(nobody_waits)), None);
 
+    let all_wait = [(WAIT, 61, 0), (WAIT, 61, 0), (WAIT, 60, 0)];
+    assert_eq!(mismatch(&stuck_before_the_attach(all_wait)), None);
+
     let one_behind = [(WAIT, 61, 0), (WAIT, 61, 0), (None, 60, 0)];
     let mut came_after_all = stuck_before_the_attach(one_behind);
     came_after_all.ranks[2].all_reduce();
@@ -253,6 +259,41 @@ fn the_librarys_counts_accuse_nobody_in_a_job_that_may_be_going_on() {
     let mut dumped_earlier = stuck_before_the_attach(one_behind);
     dumped_earlier.ranks[..2].iter_mut().for_each(|rank| rank.clock_ms = 900);
     assert_eq!(mismatch(&dumped_earlier), None);
+}
+
+#[test]
+fn a_communicator_that_is_read_while_it_is_being_made_is_still_compared() {
+    let mut job = Job::from_start(2);
+    for rank in &mut job.ranks {
+        let launched = json!({"broadcast": 0, "reduce": 0, "all_gather": 0, "reduce_scatter": 0, "all_reduce": 0});
+        let mut described = json!({
+            "type": "communicator", "api": "nccl", "handle": "0xd0", "id": "0xabcd",
+            "rank": rank.number, "size": 2, "launched": launched,
+        });
+        rank.event(described.clone());
+        let args = json!({"comm": "0xd0", "nranks": 2, "commId": "77", "rank": rank.number});
+        rank.call("ncclCommInitRank", args);
+        described["launched"] = Value::Null;
+        rank.event(described);
+    }
+    job.ranks[0].call("ncclAllReduce", json!({"comm": "0xd0"}));
+    job.ranks[1].call("ncclAllReduce", json!({"comm": "0xd0", "op": "ncclMax"}));
+    finds(&job, "collective-mismatch", "ranks disagree on collective 1");
+}
+
+#[test]
+fn redact_removes_the_hosts_in_nccls_warnings_and_keeps_their_cause() {
+    let redacted = |warning: &str| {
+        let mut rank = Job::from_start(1).ranks.remove(0);
+        rank.event(json!({"type": "log", "tid": 100, "source": "collective", "text": warning}));
+        rank.call_with("ncclAllReduce", json!({}), json!({"code": 2}));
+        let folder = Folder::new();
+        let output = folder.path("out.jsonl");
+        invoke(&["redact", &folder.write("in.jsonl", rank.recording()), "-o", &output]).ok();
+        report(output.as_ref()).to_string() + &std::fs::read_to_string(output).unwrap()
+    };
+    assert!(!redacted("Connection closed by remote peer node7.example<4321>").contains("node7"));
+    assert_has(&redacted("segment /dev/shm/nccl-a: No space left on device"), "has no room");
 }
 
 #[test]

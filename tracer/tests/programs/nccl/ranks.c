@@ -34,6 +34,10 @@ static void act(const char *scene, int rank) {
         ncclBcast(NULL, 8, NCCL_FLOAT32, 0, communicator, NULL);
         ncclGroupEnd();
         all_reduce(NCCL_DATATYPES);
+    } else if (!strcmp(scene, "refused-late")) {
+        for (int i = 0; i < 200; i++)
+            all_reduce(NCCL_FLOAT32);
+        all_reduce(NCCL_DATATYPES);
     } else if (!strncmp(scene, "different", 9)) {
         if (rank == 0)
             all_reduce(NCCL_FLOAT32);

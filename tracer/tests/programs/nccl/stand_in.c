@@ -68,7 +68,9 @@ int ncclCommDestroy(Communicator communicator) {
 }
 
 static int launch(Communicator communicator) {
-    return cuLaunchKernel(communicator->kernel, 1, 1, 1, 32, 1, 1, 0, NULL, NULL, NULL) != SUCCESS;
+    if (cuLaunchKernel(communicator->kernel, 1, 1, 1, 32, 1, 1, 0, NULL, NULL, NULL))
+        return 1;
+    return communicator->is_blocking ? 0 : NCCL_IN_PROGRESS;
 }
 
 static int enqueue(Communicator communicator, int kind, int datatype) {
