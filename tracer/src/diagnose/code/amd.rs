@@ -45,7 +45,10 @@ pub fn refused_code(case: &Case) -> Option<Draft> {
     if case.died() && case.image().is_none() {
         return failed_start(case.subject);
     }
-    let fit = case.suspect().and_then(|image| Fit::of(case.subject, image));
+    // ROCm 7 crashes in the launch of a kernel that has no code for the GPU.
+    let has_crashed = case.died() && case.call.meaning().is_launch() && crashed(case.subject);
+    let suspect = case.suspect().or(case.image().filter(|_| has_crashed));
+    let fit = suspect.and_then(|image| Fit::of(case.subject, image));
     let Some(fit) = fit else { return unseen_code(case) };
     let gpu = case.amd_gpu();
     let on_own_gpu = fit.on(gpu.as_ref());

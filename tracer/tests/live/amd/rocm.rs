@@ -41,7 +41,10 @@ impl Rocm {
         let variant = setting(line, "PROGRAM").map(|it| format!("-{it}")).unwrap_or_default();
         let libraries = std::env::var(ROCM_7).ok().filter(|_| release == "7.2");
         let mut rocm = Self::of_program(&format!("hip_steps-{release}{variant}"), line)?;
-        rocm.command.splice(2..2, libraries.map(|folder| format!("LD_LIBRARY_PATH={folder}")));
+        if let Some(folder) = libraries {
+            rocm.command[0] = built_for_hip("env-7.2")?.display().to_string();
+            rocm.command.insert(2, format!("LD_LIBRARY_PATH={folder}"));
+        }
         Ok(rocm)
     }
 

@@ -47,6 +47,8 @@ if [ -n "${GPUTRACE_TEST_ROCM7:-}" ]; then
     hip_steps 7.2 "$GPUTRACE_TEST_ROCM7/libhiprtc.so.7" "$GPUTRACE_TEST_ROCM7/libamdhip64.so.7" \
         -Wl,--allow-shlib-undefined,--disable-new-dtags,-rpath,"$GPUTRACE_TEST_ROCM7" \
         -Wl,--dynamic-linker,"$GPUTRACE_TEST_ROCM7/ld-linux-x86-64.so.2"
+    compile -o "$folder/env-7.2" "$here/env.c" -Wl,-rpath,"$GPUTRACE_TEST_ROCM7" \
+        -Wl,--dynamic-linker,"$GPUTRACE_TEST_ROCM7/ld-linux-x86-64.so.2"
 fi
 compile -o "$folder/rocrand_numbers" "$here/rocrand_numbers.c" -l:librocrand.so.1 -lamdhip64
 rm -r "$objects"
