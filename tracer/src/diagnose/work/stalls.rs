@@ -1,6 +1,6 @@
 //! Rules about a job that stands still: a call that does not return, or a host that queues nothing.
 
-use super::kernels::kernel_list;
+use super::kernels::{kernel_list, kernel_name};
 use super::lazy_loading;
 use crate::api::{Class, Function, Meaning};
 use crate::diagnose::case::{Subject, brief};
@@ -11,7 +11,7 @@ use crate::model::STALLED_NS;
 use crate::model::ownership::{self, Owner};
 use crate::model::work::activity::{GpuActivity, LongWork};
 use crate::model::work::threads::EarlierCall;
-use crate::text::{duration, file_name, readable, shortened};
+use crate::text::{duration, file_name};
 use indexmap::IndexMap;
 use smol_str::SmolStr;
 use std::sync::Arc;
@@ -189,7 +189,7 @@ fn explain_work(draft: Draft, subject: Subject, work: &LongWork, for_ns: u64) ->
     let Subject { model, process } = subject;
     let what = match (work.item.kind, &work.item.kernel) {
         (WorkKind::Kernel, Some(symbol)) => {
-            format!("the kernel {}", shortened(&readable(symbol), 120))
+            format!("the kernel {}", kernel_name(symbol))
         }
         (WorkKind::Kernel, None) => "a kernel whose name is not known".into(),
         (WorkKind::Graph, _) => "the replay of a graph".into(),
