@@ -1,7 +1,7 @@
 //! Copies the first word of each of a kernel's arguments, so that a fault can be traced to a pointer.
 
 use crate::maps::SETTINGS;
-use crate::reads;
+use crate::reads::{self, PAGE_BYTES};
 use crate::sys::{checked, copy_present, unknown};
 use crate::task::Task;
 use tracer_common::*;
@@ -35,17 +35,26 @@ pub extern "C" fn copy_arguments(thread: &mut Thread, list: u64, stack_pointer: 
     if list == 0 || start > LAST_READ_START {
         return 0;
     }
+    let words = &mut thread.data[start..start + 8 * MAX_WORDS];
+    // Each read is dear, so those of the list's entries that share its page are copied at once.
+    let listed = unknown((PAGE_BYTES - list % PAGE_BYTES) as usize).min(8 * MAX_WORDS);
+    if !copy_present(&mut words[..listed], list) {
+        return 0;
+    }
     let mut len = 0;
     let mut word = [0; 8];
-    while len < 8 * MAX_WORDS && copy_present(&mut word, list + len as u64) {
-        let pointer = u64::from_ne_bytes(word);
-        if pointer.wrapping_sub(stack_pointer) >= stack_bytes || !copy_present(&mut word, pointer) {
+    while len < 8 * MAX_WORDS {
+        // SAFETY: it is within `words`, which start at a multiple of eight.
+        let entry = unsafe { &mut *words.as_mut_ptr().add(len).cast::<u64>() };
+        if len + 8 > unknown(listed) {
+            // The kernel clears what it cannot read, and no stack is at zero.
+            copy_present(&mut word, list + len as u64);
+            *entry = u64::from_ne_bytes(word);
+        }
+        if entry.wrapping_sub(stack_pointer) >= stack_bytes || !copy_present(&mut word, *entry) {
             break;
         }
-        // SAFETY: far more than `MAX_WORDS` words of `data` follow `start`, a multiple of eight.
-        unsafe {
-            thread.data.as_mut_ptr().add(start + len).cast::<u64>().write(u64::from_ne_bytes(word))
-        };
+        *entry = u64::from_ne_bytes(word);
         len += 8;
     }
     thread.head.spans[ARGUMENT_SPAN] = Span { start: start as u16, len: len as u16 };

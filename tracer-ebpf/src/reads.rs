@@ -4,7 +4,7 @@ use crate::sys::{checked, clear, copy_user, copy_user_text, unknown};
 use core::mem::MaybeUninit;
 use tracer_common::*;
 
-const PAGE_BYTES: u64 = 4096;
+pub const PAGE_BYTES: u64 = 4096;
 /// Leaves room for the reads that follow an array.
 const MAX_ARRAY_BYTES: u64 = 1024;
 

@@ -10,6 +10,7 @@ tests![
     without_gpu_time_every_kernel_since_the_last_sync_is_suspected,
     a_launch_into_freed_memory_is_traced_to_its_argument,
     only_arguments_that_go_into_a_graph_are_recorded_in_a_healthy_run,
+    a_list_of_arguments_is_followed_onto_the_next_page,
     a_refused_address_is_sought_in_the_model_and_the_mappings,
 ];
 
@@ -60,6 +61,16 @@ fn only_arguments_that_go_into_a_graph_are_recorded_in_a_healthy_run() -> Outcom
     let recorded = Value::from_iter(traced.of_type("kernel_arguments").into_iter().cloned());
     assert_eq!(column(&recorded, "ts_ns"), json!([traced.calls("cuLaunchKernel")[1]["ts_ns"]]));
     assert_eq!(recorded[0]["words"][0], traced.calls("cuMemAlloc_v2")[0]["args"]["dptr"]);
+    Ok(())
+}
+
+fn a_list_of_arguments_is_followed_onto_the_next_page() -> Outcome {
+    let script = "quiet init load good.ptx get _Z4axpyPfi alloc 4096 stream begin-capture \
+                  launch-across-pages end-capture";
+    let traced = trace(&steps(script));
+    let first = traced.calls("cuMemAlloc_v2")[0]["args"]["dptr"].as_str().unwrap();
+    let second = format!("{:#x}", u64::from_str_radix(&first[2..], 16).unwrap() + 256);
+    assert_eq!(traced.of_type("kernel_arguments")[0]["words"], json!([first, second]));
     Ok(())
 }
 

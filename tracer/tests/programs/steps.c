@@ -88,6 +88,16 @@ static int launch(const char *shape) {
     return cuLaunchKernel(function, g[0], g[1], g[2], b[0], b[1], b[2], shared, stream, parameters, NULL);
 }
 
+/* The list of arguments has its first entry at the end of one page, and its second on the next. */
+static int launch_across_pages(void) {
+    const size_t page = sysconf(_SC_PAGESIZE);
+    DevicePointer first = allocation, second = allocation + 256;
+    char *pages = mmap(NULL, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void **parameters = (void **)(pages + page) - 1;
+    parameters[0] = &first, parameters[1] = &second;
+    return cuLaunchKernel(function, 1, 1, 1, 32, 1, 1, 0, stream, parameters, NULL);
+}
+
 static struct KernelNode *kernel_node(void) {
     static void *parameters[] = {&allocation, &allocation};
     static struct KernelNode kernel;
@@ -256,6 +266,8 @@ static char **run_work(const char *verb, char **step) {
         report(cuCtxDestroy_v2(context));
     } else if (IS("launch")) {
         report(launch(""));
+    } else if (IS("launch-across-pages")) {
+        report(launch_across_pages());
     } else if (IS("launch-shape")) {
         report(launch(*step++));
     } else if (IS("allow-shared")) {
