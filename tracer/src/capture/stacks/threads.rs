@@ -9,11 +9,11 @@ use crate::capture::collect::side_events::SideEvents;
 use crate::capture::now_ns;
 use crate::capture::target::Target;
 use crate::capture::target::rights::Root;
-use crate::capture::vendor::nccl::counts::{self, Counted};
+use crate::capture::vendor::nccl::counts::{Counted, Ledger};
 use crate::event::{Change, Communicator, Event, Snapshot, StackPolicy, ThreadState};
 use crate::image::Source;
 use foldhash::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
@@ -36,8 +36,8 @@ struct Watched {
     /// By the monotonic clock.
     due_ns: Option<u64>,
     look: Option<JoinHandle<()>>,
-    /// It was running before the attach.
-    is_late: bool,
+    /// Of a process that was running before the attach. Its first look finds them.
+    ledgers: Option<Arc<OnceLock<Vec<Ledger>>>>,
     /// Its second look is yet to be planned.
     needs_second_look: bool,
     /// The threads that were in a call at the attach, until they are seen to have left it. `None`
@@ -83,7 +83,7 @@ impl Snapshots {
                 let was_running = library.late && library.ts_ns == 0;
                 self.processes.entry(library.pid).or_insert_with(|| Watched {
                     due_ns: was_running.then_some(0),
-                    is_late: was_running,
+                    ledgers: was_running.then(Arc::default),
                     needs_second_look: was_running,
                     waiting: (!was_running).then(HashSet::default),
                     ..Watched::default()
@@ -122,10 +122,10 @@ impl Snapshots {
             let mapper = self.mapper.clone();
             let thread = thread::Builder::new().name("snapshot".into());
             watched.due_ns = None;
-            let is_late = watched.is_late;
+            let ledgers = watched.ledgers.clone();
             let look = move || {
-                if is_late {
-                    read_counts(pid, &side_events);
+                if let Some(ledgers) = ledgers {
+                    read_counts(pid, &ledgers, &side_events);
                 }
                 look(pid, &mapper, &side_events)
             };
@@ -175,8 +175,12 @@ impl Watched {
 }
 
 /// Only the library's own counts tell of the collectives before the attach.
-fn read_counts(pid: u32, side_events: &SideEvents) {
-    for Counted { api, handle, identity, launched } in counts::read(Target(pid).live_thread()) {
+fn read_counts(pid: u32, ledgers: &OnceLock<Vec<Ledger>>, side_events: &SideEvents) {
+    let thread = Target(pid).live_thread();
+    let ledgers = ledgers.get_or_init(|| Ledger::all_of(thread));
+    for Counted { api, handle, identity, launched } in
+        ledgers.iter().flat_map(|it| it.read(&thread))
+    {
         let read_ns = now_ns();
         let described = identity.event(side_events.relative(read_ns), pid, api, handle);
         let counted = Communicator { launched: Some(launched), ..described };
