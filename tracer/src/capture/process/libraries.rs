@@ -7,6 +7,7 @@ use crate::capture::target::deadline::read_in_time;
 use crate::capture::target::rights::Root;
 use crate::capture::target::{Mapping, Target};
 use crate::image::Bytes;
+use anyhow::Context;
 use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::{Endianness, ReadRef, StringTable, elf};
 use std::fs::File;
@@ -17,6 +18,8 @@ use std::path::{Path, PathBuf};
 pub const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 /// PyTorch's CUDA library has half as much.
 const MAX_SEARCHED_NAME_BYTES: u64 = 128 << 20;
+/// Of the names and the code that one search of a table looks at.
+const MAX_SEARCHED_BYTES: u64 = 4 * MAX_SEARCHED_NAME_BYTES;
 const MAX_NEEDED: usize = 256;
 const HOST_MACHINE: u16 =
     if cfg!(target_arch = "x86_64") { elf::EM_X86_64 } else { elf::EM_AARCH64 };
@@ -300,9 +303,17 @@ fn symbols(file: &File, table: u32, wanted: impl Fn(&str) -> bool) -> anyhow::Re
     // One read for all names, where the cache would make one for each.
     let names = sections.section(table.string_section())?.data(endian, &cache)?;
     let names = StringTable::new(names, 0, names.len() as u64);
+    // Symbols can share one long name or function, which would multiply the file's size.
+    let mut budget = bytes.len().saturating_mul(4).min(MAX_SEARCHED_BYTES);
+    let mut spend = |spent: u64| {
+        budget =
+            budget.checked_sub(spent).context("its symbols share their names or their code")?;
+        anyhow::Ok(())
+    };
     let mut exports = Vec::new();
     for symbol in table.iter().filter(|symbol| !symbol.is_undefined(endian)) {
         let name = String::from_utf8_lossy(symbol.name(endian, names)?);
+        spend(name.len() as u64)?;
         if !wanted(&name) {
             continue;
         }
@@ -310,11 +321,13 @@ fn symbols(file: &File, table: u32, wanted: impl Fn(&str) -> bool) -> anyhow::Re
         let start =
             file_offset(segments, endian, address).filter(|_| symbol.st_type() == elf::STT_FUNC);
         let size = symbol.st_size(endian);
-        let skip = |start| match cfg!(target_arch = "x86_64") && size <= MAX_FUNCTION_BYTES {
-            true => placement::offset(&bytes.read(start, size)),
-            false => 0,
-        };
-        let skipped = start.map_or(0, skip);
+        let mut skipped = 0;
+        if let Some(start) = start.filter(|_| cfg!(target_arch = "x86_64"))
+            && size <= MAX_FUNCTION_BYTES
+        {
+            spend(size)?;
+            skipped = placement::offset(&bytes.read(start, size));
+        }
         let address = address.wrapping_add(skipped);
         let probe_offset = start.map(|start| start.wrapping_add(skipped));
         exports.push(Export {
@@ -389,5 +402,20 @@ mod tests {
         }
         assert_eq!(version("/lib/libcuda.so.580.65.06").as_deref(), Some("580.65.06"));
         assert_eq!(version("/lib/libcuda.so.1"), None);
+    }
+
+    #[test]
+    fn a_library_whose_names_all_run_to_the_end_of_their_table_is_refused() {
+        use std::os::unix::fs::FileExt;
+        let mappings = Target(std::process::id()).mappings().unwrap();
+        let libc = mappings.iter().find(|it| Role::of_name(&it.file.path) == Some(Role::Libc));
+        let mut copy = tempfile::tempfile().unwrap();
+        io::copy(&mut File::open(&libc.unwrap().file.path).unwrap(), &mut copy).unwrap();
+        assert!(!exports(&copy, |_| true).unwrap().is_empty());
+
+        let (start, len) = section(&copy, b".dynstr").unwrap();
+        copy.write_all_at(&vec![b'a'; len as usize - 1], start).unwrap();
+        let refusal = exports(&copy, |_| false).err().unwrap();
+        assert!(refusal.to_string().contains("share their names"), "{refusal}");
     }
 }
