@@ -17,6 +17,8 @@ const SPARE_BYTES: usize = 16 << 20;
 const NAME_BYTES: usize = 256;
 /// Of symbols to demangle for one frame: a few milliseconds' worth.
 const RATION_BYTES: usize = 96 << 10;
+/// Taking in a new name uses up this much of the ration, though never all of it.
+const INTAKE_BYTES: usize = 16;
 const MAX_ADDRESSES: usize = 1 << 17;
 
 /// A kernel's name. Demangling is slow, so it is put off until the name is shown.
@@ -52,6 +54,8 @@ pub struct Names {
     /// Spares hashing long symbols at every frame. Each is held, so that its address is not reused.
     by_address: HashMap<*const u8, (SmolStr, Rc<Name>)>,
     unsorted: Vec<Rc<Name>>,
+    /// How many have come since the latest ration.
+    arrivals: usize,
     labels: Rc<Labels>,
     bytes: usize,
     /// What the first frame after they were last forgotten needed.
@@ -89,6 +93,7 @@ impl Names {
             let rank = Cell::new(usize::MAX);
             let name = Rc::new(Name { id, symbol: symbol.clone(), rank, ..Name::default() });
             self.bytes += NAME_BYTES;
+            self.arrivals += 1;
             self.unsorted.push(name.clone());
             name
         });
@@ -103,7 +108,8 @@ impl Names {
     /// The same for a screen, which cannot wait for thousands of new names to be demangled. Each
     /// call takes in a few more, and prepares them for filters. The rest rank last meanwhile.
     pub fn rationed_labels(&mut self) -> Rc<Labels> {
-        let mut bytes = 0;
+        let intake_bytes = std::mem::take(&mut self.arrivals) * INTAKE_BYTES;
+        let mut bytes = intake_bytes.min(RATION_BYTES - 1);
         let ration = self.unsorted.iter().take_while(|name| {
             let fits = bytes < RATION_BYTES;
             bytes += NAME_BYTES + name.symbol.as_deref().map_or(0, str::len);
