@@ -20,7 +20,9 @@ from harness import WORKLOADS, Harness
 STEPS = {"launch-bound": 25, "gpu-bound": 3}
 # Their calls fit the rings.
 BACKLOG_STEPS = 40
-FLAT_OUT_LAUNCHES = 300_000
+LOOP_LAUNCHES = 500_000
+# What the real driver takes for an empty kernel.
+REAL_LAUNCH_NS = 3500
 
 
 class Worker:
@@ -113,18 +115,31 @@ def cupti_worker(harness: Harness) -> Worker:
     return Worker(["env", f"CUDA_INJECTION64_PATH={tracer}"], [])
 
 
+def launch_loops(harness: Harness, title: str, processes: int, threads: int, *, work_ns: int = 0, own_gpus: bool) -> None:
+    """Each thread launches an empty kernel. On the stand-in driver, as with `own_gpus`, none waits for another."""
+    script = 'for _ in $(seq "$1"); do "$0" "$2" "$3" launch "$4" & done; wait'
+    job = ["env", f"LD_LIBRARY_PATH={harness.folder}/stand-in"] if own_gpus else []
+    job += ["sh", "-c", script, *map(str, [harness.folder / "spin", processes, threads, LOOP_LAUNCHES, work_ns])]
+    recording = harness.folder / "loops.jsonl.zst"
+    tracer = [str(harness.gputrace), "-o", str(recording), "--"]
+    printed = [subprocess.check_output([*before, *job], stderr=subprocess.DEVNULL) for before in ([], tracer)]
+    alone, traced = (statistics.median(map(float, lines.split())) for lines in printed)
+    lost = json.loads(subprocess.check_output([harness.gputrace, "report", "--json", recording]))["lost"]
+    rate = processes * threads / traced * 1e3
+    share = lost / (processes * threads * LOOP_LAUNCHES)
+    print(f"{title}: {alone:.0f} ns a launch untraced, {traced:.0f} traced;", end=" ")
+    print(f"{rate:.2f} million a second, of which {lost} were lost ({share:.0%})", flush=True)
+
+
 def flat_out(harness: Harness) -> None:
-    """Processes launch an empty kernel on the real driver, and share its one GPU."""
     harness.build("spin")
-    script = 'for _ in $(seq "$1"); do "$0" 1 "$2" launch & done; wait'
     for processes in [1, 8]:
-        job = ["sh", "-c", script, str(harness.folder / "spin"), str(processes), str(FLAT_OUT_LAUNCHES)]
-        recording = harness.folder / "flat-out.jsonl.zst"
-        tracer = [str(harness.gputrace), "-o", str(recording), "--"]
-        printed = [subprocess.check_output([*before, *job], stderr=subprocess.DEVNULL) for before in ([], tracer)]
-        alone, traced = (statistics.median(map(float, lines.split())) for lines in printed)
-        lost = json.loads(subprocess.check_output([harness.gputrace, "report", "--json", recording]))["lost"]
-        print(f"{processes} flat out: {alone:.0f} ns a launch untraced, {traced:.0f} traced; {lost} lost", flush=True)
+        launch_loops(harness, f"{processes} on the one GPU", processes, 1, own_gpus=False)
+    for processes in [1, 8]:
+        title = f"{processes} at the real driver's pace"
+        launch_loops(harness, title, processes, 1, work_ns=REAL_LAUNCH_NS, own_gpus=True)
+    for threads in [1, 4, 8, 16]:
+        launch_loops(harness, f"{threads} threads on the stand-in", 1, threads, own_gpus=True)
 
 
 def main() -> None:
