@@ -13,6 +13,8 @@ use std::time::Duration;
 use tracer_common::{CallHead, SERIALS_PER_STATE};
 
 const MAX_EVENTS: usize = 1 << 16;
+/// Room for more events than this is given back once none waits.
+const USUAL_EVENTS: usize = 1 << 10;
 const MAX_EVIDENCE_BYTES: usize = 512 << 20;
 
 pub struct SideEvents {
@@ -87,6 +89,9 @@ impl SideEvents {
         }
         let mut events = lock(&self.events);
         let (_, event) = events.pop_front()?;
+        if events.is_empty() {
+            events.shrink_to(USUAL_EVENTS);
+        }
         self.next_due_ns
             .store(events.front().map_or(u64::MAX, |(due_ns, _)| *due_ns), Ordering::Release);
         Some(event)

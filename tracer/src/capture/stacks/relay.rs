@@ -12,6 +12,8 @@ use tracer_common::FINGERPRINT_BIT;
 
 /// Beyond either, an event goes without its stack.
 const MAX_WAITING: usize = 1 << 18;
+/// Room for more events than this is given back once none waits.
+const USUAL_WAITING: usize = 1 << 12;
 const PATIENCE_NS: u64 = 30_000_000_000;
 /// Results whose calls were lost are dropped beyond this many.
 const MAX_UNCLAIMED: usize = 1 << 17;
@@ -59,7 +61,7 @@ impl Relay {
             self.deadline_ns = now_ns() + PATIENCE_NS;
         }
         self.waiting.push_back(event);
-        if has_ticket || self.waiting.len() > MAX_WAITING {
+        if has_ticket || self.waiting.len() >= MAX_WAITING {
             self.release(emit);
         }
     }
@@ -94,6 +96,7 @@ impl Relay {
             }
             emit(self.with_inferred_stack(event));
         }
+        self.waiting.shrink_to(USUAL_WAITING);
     }
 
     /// Gives a call that has a fingerprint the stack that goes with that, or none.
@@ -107,8 +110,9 @@ impl Relay {
         event
     }
 
+    /// Of the event that has just been taken from the front.
     fn may_wait(&self) -> bool {
-        self.waiting.len() < MAX_WAITING && now_ns() < self.deadline_ns
+        self.waiting.len() + 1 < MAX_WAITING && now_ns() < self.deadline_ns
     }
 
     /// The last thread is named last.
@@ -233,6 +237,22 @@ mod tests {
         clock.advance(1);
         rig.release();
         assert_eq!(rig.emitted, ["stack 4", "call 1 None"]);
+    }
+
+    #[test]
+    fn a_flood_behind_a_silent_namer_takes_bounded_memory_and_gives_it_back() {
+        let _clock = FakeClock::start();
+        let mut rig = Rig::new();
+        rig.pass("call", 1, Some(70));
+        let mut most_room = 0;
+        let mut emitted = 0;
+        for _ in 0..MAX_WAITING {
+            rig.relay.pass(Event::Unknown, &mut |_| emitted += 1);
+            most_room = most_room.max(rig.relay.waiting.capacity());
+        }
+        assert_eq!(emitted, MAX_WAITING + 1);
+        assert_eq!(most_room, MAX_WAITING);
+        assert_eq!(rig.relay.waiting.capacity(), USUAL_WAITING);
     }
 
     #[test]
