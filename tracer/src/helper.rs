@@ -3,6 +3,7 @@
 use std::io::{self, Read, Seek};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
@@ -47,4 +48,10 @@ pub fn run(command: &mut Command, limit: Duration) -> io::Result<(bool, String)>
 /// With fewer, another busy thread would take its time from the target.
 pub fn has_spare_cpus() -> bool {
     std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() >= 4)
+}
+
+/// Waits for a thread that writes. `None` is one whose error has been taken already.
+pub fn outcome<T>(thread: Option<JoinHandle<io::Result<T>>>) -> io::Result<T> {
+    let joined = thread.and_then(|thread| thread.join().ok());
+    joined.unwrap_or_else(|| Err(io::Error::other("an earlier write failed")))
 }

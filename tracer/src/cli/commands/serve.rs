@@ -1,11 +1,11 @@
 //! `gputrace serve`.
 
 use crate::capture::{self, Request, Subject};
-use crate::cli::allocator::release_freed_memory;
+use crate::cli::allocator::Releaser;
 use crate::cli::arguments::parse_duration;
 use crate::cli::capturing::Group;
 use crate::cli::files::destination::is_stdout;
-use crate::cli::files::kept::{Recordings, parse_size};
+use crate::cli::files::kept::{Recorder, Recordings, parse_size};
 use crate::cli::launch::signals::Signals;
 use crate::cli::say;
 use crate::cli::verbose::notice_line;
@@ -22,7 +22,6 @@ use std::time::{Duration, Instant};
 const REFRESH: Duration = Duration::from_secs(1);
 /// However many processes there are, refreshing takes at most one part in this many of the time.
 const REFRESH_SHARE: u32 = 20;
-const RELEASE_INTERVAL: Duration = Duration::from_secs(60);
 const QUEUED_LINES: usize = 1024;
 
 const EXAMPLES: &str = "\
@@ -113,11 +112,13 @@ pub fn run(options: Options) -> Result<()> {
     let server = Server::start(listener, fleet.render())?;
     say(format_args!("serving http://{address}/metrics"));
 
-    let mut service = Service { fleet, recordings, log: Log::start() };
+    let recorder = recordings.map(Recorder::start).transpose()?;
+    let mut service = Service { fleet, recorder, log: Log::start() };
     let mut due = Instant::now();
-    let mut released = Instant::now();
-    while !stop.load(Ordering::Relaxed) && !request.subject.is_gone() {
-        capture.poll(&mut |event| service.accept(event))?;
+    let mut releaser = Releaser::start();
+    let mut polled = Ok(());
+    while polled.is_ok() && !stop.load(Ordering::Relaxed) && !request.subject.is_gone() {
+        polled = capture.poll(&mut |event| service.accept(event));
         if let started = Instant::now()
             && started >= due
         {
@@ -125,13 +126,11 @@ pub fn run(options: Options) -> Result<()> {
             server.publish(service.fleet.render());
             due = started + REFRESH.max(started.elapsed() * REFRESH_SHARE);
         }
-        if released.elapsed() >= RELEASE_INTERVAL {
-            release_freed_memory();
-            released = Instant::now();
-        }
+        releaser.release_if_due();
     }
-    capture.finish(&mut |event| service.accept(event))?;
-    service.finish()?;
+    let captured = capture.finish(&mut |event| service.accept(event)).and(polled);
+    // Whatever became of the capture, the processes in trouble are saved.
+    captured.and(service.finish())?;
     ensure!(!request.subject.is_gone(), "the cgroup has been removed");
     Ok(())
 }
@@ -139,7 +138,7 @@ pub fn run(options: Options) -> Result<()> {
 /// Everything that the events go to.
 struct Service {
     fleet: Fleet,
-    recordings: Option<Recordings>,
+    recorder: Option<Recorder>,
     log: Log,
 }
 
@@ -150,20 +149,20 @@ impl Service {
             Event::Notice(notice) => self.log(Line::Notice(notice_line(notice))),
             _ => {}
         }
-        if let Some(recordings) = &mut self.recordings {
-            recordings.apply(&event);
+        if let Some(recorder) = &mut self.recorder {
+            recorder.apply(&event);
         }
         self.fleet.apply(event);
     }
 
     fn announce(&mut self, is_last: bool) {
         for announcement in self.fleet.diagnose(is_last) {
-            if let Some(recordings) = &mut self.recordings {
-                recordings.add_finding(&announcement.finding);
+            if let Some(recorder) = &mut self.recorder {
+                recorder.add_finding(&announcement.finding);
             }
             self.log(Line::Finding(announcement.into()));
         }
-        for message in self.recordings.as_mut().map(Recordings::tend).unwrap_or_default() {
+        for message in self.recorder.as_mut().map(Recorder::tend).unwrap_or_default() {
             self.log(Line::Notice(message));
         }
     }
@@ -176,7 +175,7 @@ impl Service {
 
     fn finish(mut self) -> Result<()> {
         self.announce(true);
-        for message in self.recordings.take().map(Recordings::finish).unwrap_or_default() {
+        for message in self.recorder.take().map(Recorder::finish).unwrap_or_default() {
             self.log(Line::Notice(message));
         }
         self.log.finish()

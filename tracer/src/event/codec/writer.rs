@@ -2,6 +2,7 @@
 
 use super::call_json::{self, Written};
 use crate::event::Event;
+use crate::helper::{has_spare_cpus, outcome};
 use crate::text::is_unsafe;
 use serde::Serialize;
 use std::io::{self, Write};
@@ -68,7 +69,7 @@ impl Writer {
     }
 
     fn to(output: Output) -> Self {
-        let output = if crate::helper::has_spare_cpus() { output.threaded() } else { output };
+        let output = if has_spare_cpus() { output.threaded() } else { output };
         Self { lines: Lines::default(), output }
     }
 
@@ -131,12 +132,6 @@ impl Output {
             }
         }
     }
-}
-
-fn outcome(thread: Option<JoinHandle<io::Result<()>>>) -> io::Result<()> {
-    thread
-        .and_then(|thread| thread.join().ok())
-        .unwrap_or_else(|| Err(io::Error::other("an earlier write failed")))
 }
 
 /// Writes one line of JSON that is safe to show in a terminal.

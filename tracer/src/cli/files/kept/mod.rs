@@ -1,12 +1,14 @@
 //! `--keep`: recordings that stay near a size.
 //!
-//! The thread that drains the capture only spells events, in a [`Keeper`]. Each file is written by
+//! A [`Keeper`] only spells events on its caller's thread. Each file is written by
 //! a thread of its own, and trimmed by a third.
 
 mod archive;
 mod draft;
 mod file;
 mod processes;
+mod recorder;
+mod skipped;
 mod slice;
 #[cfg(test)]
 mod tests;
@@ -14,8 +16,10 @@ mod trim;
 
 pub use file::ReservedKept;
 pub use processes::Recordings;
+pub use recorder::Recorder;
 
 use crate::event::{Event, Lines};
+use crate::helper::outcome;
 use file::{KeptFile, Sizes};
 use slice::Slice;
 use std::io;
@@ -111,9 +115,4 @@ fn obey(mut file: KeptFile, orders: Receiver<Order>) -> io::Result<()> {
         }
     }
     file.finish()
-}
-
-fn outcome<T>(thread: Option<JoinHandle<io::Result<T>>>) -> io::Result<T> {
-    let joined = thread.and_then(|thread| thread.join().ok());
-    joined.unwrap_or_else(|| Err(io::Error::other("an earlier write failed")))
 }

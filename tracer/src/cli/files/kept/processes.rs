@@ -3,6 +3,7 @@
 
 use super::archive::{Archive, ENDING, Reason};
 use super::file::most_bytes;
+use super::skipped::{Skipped, is_routine, time_of};
 use super::{Keeper, ReservedKept};
 use crate::cli::files::destination::cannot_write;
 use crate::cli::launch::invoker::{Invoker, as_invoker};
@@ -32,8 +33,6 @@ pub struct Recordings {
     files: Files,
     preamble: Preamble,
     processes: HashMap<u32, Recorded>,
-    /// The time of the latest event.
-    latest_ns: u64,
     messages: Receiver<String>,
 }
 
@@ -45,6 +44,8 @@ struct Files {
     room: u64,
     promised: u64,
     count: usize,
+    /// The time of the latest event.
+    latest_ns: u64,
     archive: Archive,
     messages: Sender<String>,
     _lock: File,
@@ -64,8 +65,11 @@ struct Recorded {
 enum Output {
     /// It has not used a GPU yet, as most processes that map a driver never do.
     Early(Vec<Event>),
+    /// There was no room for its file. It has the first events that are not routine, and counts of
+    /// the rest.
+    Waiting(Vec<Event>, Skipped),
     File(Keeper),
-    /// There was no room, or a write failed.
+    /// It has outgrown its room, or a write failed.
     None,
 }
 
@@ -106,35 +110,30 @@ impl Recordings {
                 room,
                 promised: 0,
                 count: 0,
+                latest_ns: 0,
                 archive,
                 messages: sender,
                 _lock: lock,
             },
             preamble: Preamble::default(),
             processes: HashMap::default(),
-            latest_ns: 0,
             messages,
         })
     }
 
     pub fn apply(&mut self, event: &Event) {
-        let ts_ns = match event {
-            Event::Call(call) => call.end_ns(),
-            Event::Sample(sample) => sample.ts_ns,
-            Event::GpuTime(window) => window.ts_ns,
-            Event::Process(about) => about.ts_ns,
-            // Each file has an end of its own.
-            Event::End(_) => return,
-            _ => 0,
-        };
-        self.latest_ns = self.latest_ns.max(ts_ns);
+        // Each file has an end of its own.
+        if matches!(event, Event::End(_)) {
+            return;
+        }
+        self.files.latest_ns = self.files.latest_ns.max(time_of(event).unwrap_or(0));
         if let Event::Process(about) = event
             && about.change != Change::Exit
             && self.processes.get(&about.pid).is_none_or(|former| former.exited_at.is_some())
         {
             let new = Recorded::new(about.pid, self.preamble.events().to_vec());
             if let Some(former) = self.processes.insert(about.pid, new) {
-                former.close(&mut self.files, self.latest_ns);
+                former.close(&mut self.files);
             }
         }
         let Some(pid) = event.pid() else {
@@ -150,6 +149,17 @@ impl Recordings {
         }
     }
 
+    /// Takes the counts of events that did not reach `apply`.
+    pub(super) fn skip(&mut self, pid: u32, skipped: Skipped) {
+        let Some(process) = self.processes.get_mut(&pid) else { return };
+        if skipped.has_calls() {
+            process.ask_for_file(&mut self.files);
+        } else if matches!(process.output, Output::Early(_)) {
+            return;
+        }
+        skipped.into_events().for_each(|lost| process.write(&lost, &mut self.files));
+    }
+
     fn count_promises(&mut self) {
         let size = self.files.size;
         self.files.promised = self.processes.values().map(|it| it.most_bytes(size)).sum();
@@ -163,7 +173,7 @@ impl Recordings {
             _ => return,
         };
         let Some(process) = self.processes.get_mut(&finding.pid) else { return };
-        let alert = Alert { ts_ns: self.latest_ns, finding: finding.clone() };
+        let alert = Alert { ts_ns: self.files.latest_ns, finding: finding.clone() };
         process.write(&Event::Alert(alert), &mut self.files);
         process.trouble = process.trouble.max(Some(reason));
     }
@@ -173,12 +183,14 @@ impl Recordings {
     pub fn tend(&mut self) -> Vec<String> {
         let is_over = |it: &Recorded| it.exited_at.is_some_and(|at| at.elapsed() >= EXIT_SETTLING);
         for (_, process) in self.processes.extract_if(|_, process| is_over(process)) {
-            process.close(&mut self.files, self.latest_ns);
+            process.close(&mut self.files);
         }
+        self.count_promises();
         for process in self.processes.values_mut() {
+            process.admit_if_waiting(&mut self.files);
             let is_rested = process.saved_at.is_none_or(|at| at.elapsed() >= SAVE_PERIOD);
             if is_rested && process.exited_at.is_none() {
-                process.save_if_in_trouble(&mut self.files, self.latest_ns);
+                process.save_if_in_trouble(&mut self.files);
             }
             process.with_keeper(&mut self.files, Keeper::flush);
         }
@@ -195,7 +207,7 @@ impl Recordings {
             let Some(largest) = largest.filter(|_| self.files.promised > self.files.room) else {
                 return;
             };
-            largest.save_if_in_trouble(&mut self.files, self.latest_ns);
+            largest.save_if_in_trouble(&mut self.files);
             largest.give_up(&mut self.files, "the recordings have outgrown half of --quota");
         }
     }
@@ -203,7 +215,7 @@ impl Recordings {
     /// Saves those that are in trouble, and deletes the rest. Returns what the user is to be told.
     pub fn finish(mut self) -> Vec<String> {
         for process in self.processes.into_values() {
-            process.close(&mut self.files, self.latest_ns);
+            process.close(&mut self.files);
         }
         self.files.archive.finish();
         self.messages.try_iter().collect()
@@ -215,12 +227,16 @@ impl Files {
         self.running.join(format!("{pid}{ENDING}"))
     }
 
-    fn create(&mut self, pid: u32) -> Result<Keeper> {
+    fn require_room(&self) -> Result<()> {
         let needed = most_bytes(self.size, 0);
         ensure!(self.count < MAX_FILES, "{MAX_FILES} others have one");
         ensure!(self.promised + needed <= self.room, "--quota has no room for another");
+        Ok(())
+    }
+
+    fn create(&mut self, pid: u32) -> Result<Keeper> {
         let keeper = Keeper::start(ReservedKept::open(&self.path(pid), self.size)?)?;
-        self.promised += needed;
+        self.promised += most_bytes(self.size, 0);
         self.count += 1;
         Ok(keeper)
     }
@@ -245,16 +261,13 @@ impl Recorded {
     }
 
     fn write(&mut self, event: &Event, files: &mut Files) {
-        match event {
-            Event::Call(_) => self.calls += 1,
-            Event::Lost(lost) => self.lost += lost.count,
-            Event::Process(about) if about.change == Change::Exit => {
-                self.exited_at = Some(Instant::now());
-                if about.exit_status.is_some_and(|status| status != 0) {
-                    self.trouble = Some(Reason::Death);
-                }
+        if let Event::Process(about) = event
+            && about.change == Change::Exit
+        {
+            self.exited_at = Some(Instant::now());
+            if about.exit_status.is_some_and(|status| status != 0) {
+                self.trouble = Some(Reason::Death);
             }
-            _ => {}
         }
         if let Output::Early(early) = &mut self.output {
             if matches!(event, Event::Sample(_)) {
@@ -263,12 +276,56 @@ impl Recorded {
             if !shows_gpu_use(event) && early.len() < MAX_EARLY_EVENTS {
                 return early.push(event.clone());
             }
-            let early = std::mem::take(early);
-            match files.create(self.pid) {
-                Ok(keeper) => self.output = Output::File(keeper),
-                Err(error) => return self.give_up(files, &format!("{error:#}")),
+            self.ask_for_file(files);
+        }
+        let Output::Waiting(early, skipped) = &mut self.output else {
+            return self.append(event, files);
+        };
+        // Failures leave room for what says which program runs.
+        let limit = if shows_gpu_use(event) { MAX_EARLY_EVENTS } else { 2 * MAX_EARLY_EVENTS };
+        if is_routine(event) || matches!(event, Event::Lost(_)) || early.len() >= limit {
+            skipped.add(event, files.latest_ns);
+        } else {
+            early.push(event.clone());
+        }
+    }
+
+    fn ask_for_file(&mut self, files: &mut Files) {
+        let Output::Early(early) = &mut self.output else { return };
+        let early = std::mem::take(early);
+        match files.require_room() {
+            Ok(()) => self.begin_file(early, files),
+            Err(refusal) => {
+                files.tell(self.pid, &refusal.to_string());
+                self.output = Output::Waiting(early, Skipped::default());
             }
-            self.with_keeper(files, |keeper| early.iter().try_for_each(|it| keeper.write(it)));
+        }
+    }
+
+    fn admit_if_waiting(&mut self, files: &mut Files) {
+        let Output::Waiting(early, skipped) = &mut self.output else { return };
+        if self.exited_at.is_some() || files.require_room().is_err() {
+            return;
+        }
+        let mut events = std::mem::take(early);
+        events.extend(std::mem::take(skipped).into_events());
+        let _ = files.messages.send(format!("process {} is recorded from now on", self.pid));
+        self.begin_file(events, files);
+    }
+
+    fn begin_file(&mut self, events: Vec<Event>, files: &mut Files) {
+        match files.create(self.pid) {
+            Ok(keeper) => self.output = Output::File(keeper),
+            Err(error) => return self.give_up(files, &format!("{error:#}")),
+        }
+        events.iter().for_each(|event| self.append(event, files));
+    }
+
+    fn append(&mut self, event: &Event, files: &mut Files) {
+        match event {
+            Event::Call(_) => self.calls += 1,
+            Event::Lost(lost) => self.lost += lost.count,
+            _ => {}
         }
         self.with_keeper(files, |keeper| keeper.write(event));
     }
@@ -288,16 +345,17 @@ impl Recorded {
         files.tell(self.pid, cause);
     }
 
-    fn save_if_in_trouble(&mut self, files: &mut Files, ts_ns: u64) {
-        let Some(reason) = self.trouble.take() else { return };
+    fn save_if_in_trouble(&mut self, files: &mut Files) {
+        let has_file = matches!(self.output, Output::File(_));
+        let Some(reason) = self.trouble.take_if(|_| has_file) else { return };
         self.saved_at = Some(Instant::now());
-        let end = Event::End(End { ts_ns, calls: self.calls, lost: self.lost });
+        let end = Event::End(End { ts_ns: files.latest_ns, calls: self.calls, lost: self.lost });
         let saver = files.archive.saver(self.pid, reason, end);
         self.with_keeper(files, |keeper| keeper.share(saver));
     }
 
-    fn close(mut self, files: &mut Files, ts_ns: u64) {
-        self.save_if_in_trouble(files, ts_ns);
+    fn close(mut self, files: &mut Files) {
+        self.save_if_in_trouble(files);
         if let Output::File(keeper) = self.output
             && let Err(error) = files.delete(self.pid, keeper)
         {

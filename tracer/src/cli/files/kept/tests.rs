@@ -10,21 +10,21 @@ fn event(json: Value) -> Event {
     serde_json::from_value(json).unwrap()
 }
 
-fn start() -> Event {
+pub(super) fn start() -> Event {
     let options = json!({"mode": "host", "calls": "default", "images": "none"});
     event(
         json!({"type": "start", "format": 1, "version": "0", "time": "", "kernel": "", "options": options}),
     )
 }
 
-fn process(pid: u32, change: &str, exit_status: Option<i32>) -> Event {
+pub(super) fn process(pid: u32, change: &str, exit_status: Option<i32>) -> Event {
     event(
         json!({"type": "process", "ts_ns": 0, "pid": pid, "change": change, "exit_status": exit_status}),
     )
 }
 
 /// The `number`th call. Its arguments hardly compress.
-fn call(pid: u32, number: u64) -> Event {
+pub(super) fn call(pid: u32, number: u64) -> Event {
     let noise = (0..16).scan(number, |state, _| {
         *state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1) ^ *state >> 29;
         Some(format!("{state:x}"))
@@ -36,7 +36,7 @@ fn call(pid: u32, number: u64) -> Event {
 }
 
 /// The model of a recording, and the times of its calls.
-fn read(path: &Path) -> (Model, Vec<u64>) {
+pub(super) fn read(path: &Path) -> (Model, Vec<u64>) {
     let mut model = Model::default();
     let mut times = Vec::new();
     for event in Reader::new(File::open(path).unwrap()).unwrap().map(Result::unwrap) {
@@ -48,11 +48,11 @@ fn read(path: &Path) -> (Model, Vec<u64>) {
     (model, times)
 }
 
-fn calls_of(model: &Model) -> u64 {
+pub(super) fn calls_of(model: &Model) -> u64 {
     model.processes().flat_map(|it| it.calls.values()).map(|it| it.count).sum()
 }
 
-fn names_in(folder: PathBuf) -> Vec<String> {
+pub(super) fn names_in(folder: PathBuf) -> Vec<String> {
     let entries = fs::read_dir(folder).unwrap();
     let mut names =
         Vec::from_iter(entries.map(|it| it.unwrap().file_name().into_string().unwrap()));
@@ -105,7 +105,7 @@ fn a_reserved_path_is_unchanged_until_the_capture_starts() {
     assert!(format!("{refusal:#}").contains("needs a regular file"));
 }
 
-fn finding(pid: u32, rule: &str, severity: &str) -> Finding {
+pub(super) fn finding(pid: u32, rule: &str, severity: &str) -> Finding {
     let finding = json!({
         "rule": rule, "severity": severity, "pid": pid, "count": 1, "message": "", "evidence": [],
     });
@@ -182,4 +182,33 @@ fn the_quota_turns_processes_away_and_deletes_only_the_oldest_saves() {
         assert!(names.iter().any(|name| name.ends_with(ending)), "{names:?}");
     }
     assert!(names_in(running).is_empty());
+}
+
+#[test]
+fn a_process_that_was_turned_away_is_recorded_once_there_is_room() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut recordings = Recordings::open(folder.path(), MIN_SIZE, 8 * MIN_SIZE).unwrap();
+    recordings.apply(&start());
+    run(&mut recordings, 1, 1);
+    run(&mut recordings, 2, 100);
+    recordings.apply(&event(
+        json!({"type": "lost", "ts_ns": 9, "from_ns": 8, "count": 7, "class": "memory"}),
+    ));
+    recordings.add_finding(&finding(2, "stalled-call", "warning"));
+    assert_eq!(recordings.tend(), ["process 2 has no recording: --quota has no room for another"]);
+    recordings.apply(&process(1, "exit", Some(0)));
+    assert_eq!(recordings.tend()[0], "process 2 is recorded from now on");
+    recordings.apply(&call(2, 101));
+    recordings.apply(&process(2, "exit", Some(1)));
+    recordings.finish();
+
+    let saved = folder.path().join("saved");
+    let saved_for = |reason: &str| {
+        let name = names_in(saved.clone()).into_iter().find(|name| name.contains(reason));
+        let (model, times) = read(&saved.join(name.unwrap()));
+        assert_eq!(model.gap(), None);
+        (times, model.lost["sync"], model.lost["memory"])
+    };
+    assert_eq!(saved_for("stall"), (vec![], 100, 7));
+    assert_eq!(saved_for("death"), (vec![101], 100, 7));
 }

@@ -4,6 +4,7 @@ use super::draft::Draft;
 use super::slice::Slice;
 use crate::cli::allocator::release_freed_memory;
 use crate::event::{Reader, Writer};
+use crate::helper::outcome;
 use crate::output::head::Head;
 use anyhow::{Result, ensure};
 use std::io;
@@ -48,7 +49,7 @@ impl Trim {
     }
 
     pub fn wait(&mut self) -> io::Result<Trimmed> {
-        super::outcome(self.thread.take())
+        outcome(self.thread.take())
     }
 }
 
