@@ -28,28 +28,22 @@ pub use target::rights::Rights;
 pub use vendor::nvidia::nvml::ask_nvml;
 
 use crate::event::{CaptureOptions, Event, FORMAT, ImagePolicy, Mode, StackPolicy, Start};
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
 use clock::now_ns;
 use collect::collector::Collector;
+use collect::intake::Intake;
+use collect::pipeline::on_own_thread;
 use collect::side_events::SideEvents;
 use diagnostics::Diagnostics;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use notices::NoticeReader;
 use serde::{Deserialize, Serialize};
-use std::io::PipeWriter;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::thread::JoinHandle;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 use tracer_common::watched;
 use vendor::nvidia::progress::GpuTimer;
-
-/// How long to sleep after a pass that found calls, and after one that found none.
-const BUSY_PAUSE: Duration = Duration::from_millis(2);
-const IDLE_PAUSE: Duration = Duration::from_millis(40);
-/// A pass with more records than this is followed by another at once.
-const BACKLOG: usize = 2048;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
@@ -147,31 +141,29 @@ pub trait Source {
     /// Emits what has happened since the last call, after a short wait if nothing had.
     fn poll(&mut self, emit: Emit) -> Result<()>;
 
+    /// By the monotonic clock: the calls that were entered before this time have been emitted, as
+    /// far as [`Collector::settled_ns`] says.
+    fn settled_ns(&self) -> u64 {
+        0
+    }
+
     /// Stops tracing, and emits the remaining events and `end`.
     fn finish(self: Box<Self>, emit: Emit) -> Result<()>;
 }
 
 /// When this returns, no call of the subject goes unseen.
 pub fn start(request: &Request) -> Result<Box<dyn Source>> {
-    let capture = Box::new(Capture::start(request)?);
-    Ok(if crate::helper::has_spare_cpus() {
-        Box::new(collect::pipeline::Pipeline::start(capture)?)
-    } else {
-        capture
-    })
+    Ok(on_own_thread("joiner", Capture::start(request)?)?)
 }
 
+/// Joins the collected calls to their stacks and to the GPU's progress.
 struct Capture {
     start: Option<Start>,
-    collector: Collector,
+    intake: Box<dyn Source + Send>,
     relay: stacks::Relay,
     snapshots: stacks::Snapshots,
     diagnostics: Option<Diagnostics>,
     gpu_timer: GpuTimer,
-    pause: Duration,
-    notice_reader: JoinHandle<Result<()>>,
-    /// Closing it stops the notice reader.
-    running: PipeWriter,
 }
 
 impl Capture {
@@ -220,25 +212,14 @@ impl Capture {
         stacks::sample_idle_time(activity.clone(), side_events.clone(), mapper, request.stacks)?;
         let gpu_timer = GpuTimer::new(request, side_events.epoch_ns, activity);
         let collector = Collector::new(output, registry, side_events, request);
-        Ok(Self {
-            start: Some(start),
-            collector,
-            relay,
-            snapshots,
-            diagnostics,
-            gpu_timer,
-            pause: Duration::ZERO,
-            notice_reader,
-            running,
-        })
+        let intake = on_own_thread("collector", Intake::new(collector, notice_reader, running))?;
+        Ok(Self { start: Some(start), intake, relay, snapshots, diagnostics, gpu_timer })
     }
 }
 
 impl Source for Capture {
     fn poll(&mut self, emit: Emit) -> Result<()> {
         self.start.take().into_iter().for_each(|start| emit(Event::Start(start)));
-        anyhow::ensure!(!self.notice_reader.is_finished(), "capture stopped unexpectedly");
-        self.collector.wait(self.pause);
         if let Some(diagnostics) = &mut self.diagnostics {
             diagnostics.drain(emit);
         }
@@ -247,42 +228,24 @@ impl Source for Capture {
             emit(event);
         };
         let (relay, gpu_timer) = (&mut self.relay, &mut self.gpu_timer);
-        let records = self.collector.pass(&mut |event| forward(event, relay, gpu_timer, emit));
+        self.intake.poll(&mut |event| forward(event, relay, gpu_timer, emit))?;
         relay.release(&mut |event| gpu_timer.pass(event, emit));
-        self.gpu_timer.poll(self.collector.settled_ns(), self.relay.is_holding(), emit);
+        self.gpu_timer.poll(self.intake.settled_ns(), self.relay.is_holding(), emit);
         self.snapshots.poll();
-        self.pause = match records {
-            0 => (self.pause * 2).clamp(BUSY_PAUSE, IDLE_PAUSE),
-            1..BACKLOG => BUSY_PAUSE,
-            _ => Duration::ZERO,
-        };
         Ok(())
     }
 
     fn finish(self: Box<Self>, emit: Emit) -> Result<()> {
-        let Self {
-            start,
-            mut collector,
-            mut relay,
-            diagnostics,
-            mut gpu_timer,
-            notice_reader,
-            running,
-            ..
-        } = *self;
+        let Self { start, intake, mut relay, diagnostics, mut gpu_timer, .. } = *self;
         start.into_iter().for_each(|start| emit(Event::Start(start)));
-        drop(running);
-        let stopped_ns = now_ns();
-        let onward: Emit = &mut |event| forward(event, &mut relay, &mut gpu_timer, emit);
-        while !notice_reader.is_finished() {
-            if collector.pass(onward) < BACKLOG {
-                std::thread::sleep(BUSY_PAUSE);
-            }
-        }
-        notice_reader.join().map_err(|_| anyhow!("capture failed"))??;
-        let end = collector.finish(stopped_ns, onward);
+        let mut end = None;
+        intake.finish(&mut |event| match event {
+            Event::End(last) => end = Some(last),
+            _ => forward(event, &mut relay, &mut gpu_timer, emit),
+        })?;
+        let end = end.context("capture failed")?;
         relay.finish(&mut |event| gpu_timer.pass(event, emit));
-        gpu_timer.finish(stopped_ns, emit);
+        gpu_timer.finish(end.ts_ns, emit);
         if let Some(mut diagnostics) = diagnostics {
             diagnostics.drain(emit);
         }

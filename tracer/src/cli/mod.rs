@@ -7,6 +7,7 @@ mod commands;
 mod files;
 mod launch;
 mod missing_dashes;
+mod outlet;
 mod range;
 mod recompile;
 mod sinks;

@@ -89,6 +89,14 @@ impl<W: Watcher> Feed<W> {
         }
     }
 
+    /// The same for an event that goes on elsewhere. It is copied only for a screen.
+    pub fn apply_borrowed(&mut self, event: &Event) {
+        if let Some(mut observed) = self.try_observed().filter(|observed| !observed.is_watched) {
+            return observed.model.apply(event);
+        }
+        self.apply(event.clone());
+    }
+
     /// Applies the events that were put aside. Waits for the screen to finish reading.
     pub fn catch_up(&mut self) {
         drop(self.observed());

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +21,6 @@ from harness import WORKLOADS, Harness
 STEPS = {"launch-bound": 25, "gpu-bound": 3}
 # Their calls fit the rings.
 BACKLOG_STEPS = 40
-LOOP_LAUNCHES = 500_000
 # What the real driver takes for an empty kernel.
 REAL_LAUNCH_NS = 3500
 
@@ -115,31 +115,44 @@ def cupti_worker(harness: Harness) -> Worker:
     return Worker(["env", f"CUDA_INJECTION64_PATH={tracer}"], [])
 
 
-def launch_loops(harness: Harness, title: str, processes: int, threads: int, *, work_ns: int = 0, own_gpus: bool) -> None:
-    """Each thread launches an empty kernel. On the stand-in driver, as with `own_gpus`, none waits for another."""
-    script = 'for _ in $(seq "$1"); do "$0" "$2" "$3" launch "$4" & done; wait'
-    job = ["env", f"LD_LIBRARY_PATH={harness.folder}/stand-in"] if own_gpus else []
-    job += ["sh", "-c", script, *map(str, [harness.folder / "spin", processes, threads, LOOP_LAUNCHES, work_ns])]
-    recording = harness.folder / "loops.jsonl.zst"
-    tracer = [str(harness.gputrace), "-o", str(recording), "--"]
-    printed = [subprocess.check_output([*before, *job], stderr=subprocess.DEVNULL) for before in ([], tracer)]
-    alone, traced = (statistics.median(map(float, lines.split())) for lines in printed)
-    lost = json.loads(subprocess.check_output([harness.gputrace, "report", "--json", recording]))["lost"]
-    rate = processes * threads / traced * 1e3
-    share = lost / (processes * threads * LOOP_LAUNCHES)
-    print(f"{title}: {alone:.0f} ns a launch untraced, {traced:.0f} traced;", end=" ")
-    print(f"{rate:.2f} million a second, of which {lost} were lost ({share:.0%})", flush=True)
+@dataclass
+class Loops:
+    """Each thread launches an empty kernel. On the stand-in driver no process waits for another's GPU."""
+
+    title: str
+    processes: int = 1
+    threads: int = 1
+    launches: int = 300_000
+    work_ns: int = 0
+    is_stand_in: bool = True
+
+    def measure(self, harness: Harness) -> None:
+        script = 'for _ in $(seq "$1"); do "$0" "$2" "$3" launch "$4" & done; wait'
+        arguments = [harness.folder / "spin", self.processes, self.threads, self.launches, self.work_ns]
+        job = ["env", f"LD_LIBRARY_PATH={harness.folder}/stand-in"] if self.is_stand_in else []
+        job += ["sh", "-c", script, *map(str, arguments)]
+        recording = harness.folder / "loops.jsonl.zst"
+        tracer = [str(harness.gputrace), "-o", str(recording), "--"]
+        printed = [subprocess.check_output([*before, *job], stderr=subprocess.DEVNULL) for before in ([], tracer)]
+        alone, traced = (statistics.median(map(float, lines.split())) for lines in printed)
+        lost = json.loads(subprocess.check_output([harness.gputrace, "report", "--json", recording]))["lost"]
+        loops = self.processes * self.threads
+        print(
+            f"{self.title}: {alone:.0f} ns a launch untraced, {traced:.0f} traced;",
+            f"{loops / traced * 1e3:.2f} million a second; {lost} of {loops * self.launches} lost",
+            flush=True,
+        )
 
 
 def flat_out(harness: Harness) -> None:
     harness.build("spin")
     for processes in [1, 8]:
-        launch_loops(harness, f"{processes} on the one GPU", processes, 1, own_gpus=False)
-    for processes in [1, 8]:
-        title = f"{processes} at the real driver's pace"
-        launch_loops(harness, title, processes, 1, work_ns=REAL_LAUNCH_NS, own_gpus=True)
-    for threads in [1, 4, 8, 16]:
-        launch_loops(harness, f"{threads} threads on the stand-in", 1, threads, own_gpus=True)
+        Loops(f"{processes} on the one GPU", processes, is_stand_in=False).measure(harness)
+    # The queues hold half a million calls, so a shorter run could hide a loss.
+    Loops("1 at the real driver's pace", work_ns=REAL_LAUNCH_NS).measure(harness)
+    Loops("8 at the real driver's pace", 8, launches=2_000_000, work_ns=REAL_LAUNCH_NS).measure(harness)
+    for threads in [4, 8, 16]:
+        Loops(f"{threads} threads of one process", threads=threads, launches=4_000_000 // threads).measure(harness)
 
 
 def main() -> None:

@@ -6,12 +6,16 @@
 use aya::maps::MapData;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 /// The kernel repeats the ring after its end, so that no record wraps. None is longer than this.
 const OVERLAP_BYTES: usize = 64 << 10;
 const RELEASED_AT_ONCE: u64 = 32 << 10;
+/// What is fetched ahead of a record: about one launch's worth, two records on.
+const AHEAD: Range<u64> = 512..896;
+const CACHE_LINE: usize = 64;
 const HEADER_BYTES: usize = 8;
 const BUSY: u32 = 1 << 31;
 const DISCARDED: u32 = 1 << 30;
@@ -104,7 +108,19 @@ impl Ring {
     pub fn take(&mut self) -> &[u8] {
         let start = self.position;
         self.position += room_for(self.front_len);
+        self.fetch_ahead();
         self.record_at(start)
+    }
+
+    /// Records are in the cache of the CPU that wrote them. A line that a probe may yet write is
+    /// left there.
+    fn fetch_ahead(&self) {
+        if self.position + AHEAD.end + CACHE_LINE as u64 > self.produced {
+            return;
+        }
+        for distance in AHEAD.step_by(CACHE_LINE) {
+            prefetch(self.address_of(self.position + distance));
+        }
     }
 
     fn address_of(&self, position: u64) -> *const u8 {
@@ -130,6 +146,16 @@ impl Ring {
         }
     }
 }
+
+#[cfg(target_arch = "x86_64")]
+fn prefetch(address: *const u8) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+    // SAFETY: every x86-64 has the instruction, which neither reads nor faults.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn prefetch(_: *const u8) {}
 
 fn room_for(len: usize) -> u64 {
     (HEADER_BYTES + len).next_multiple_of(8) as u64

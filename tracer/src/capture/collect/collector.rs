@@ -39,6 +39,7 @@ pub type Emit<'a> = &'a mut dyn FnMut(Event);
 
 pub struct Collector {
     maps: Output,
+    registry: Arc<Registry>,
     stream: Stream,
     lost: Losses,
     losses_checked_ns: u64,
@@ -52,7 +53,6 @@ pub struct Collector {
 }
 
 struct Stream {
-    registry: Arc<Registry>,
     side_events: Arc<SideEvents>,
     /// By process, and then by API.
     kernels: HashMap<u32, [Kernels; Api::COUNT]>,
@@ -80,7 +80,6 @@ impl Collector {
     ) -> Self {
         let epoch_ns = side_events.epoch_ns;
         let stream = Stream {
-            registry,
             side_events,
             kernels: HashMap::default(),
             exited: HashMap::default(),
@@ -96,6 +95,7 @@ impl Collector {
         let reported_open = HashSet::default();
         Self {
             maps,
+            registry,
             stream,
             lost: [0; LOSS_COUNTERS],
             losses_checked_ns: epoch_ns,
@@ -131,7 +131,7 @@ impl Collector {
             if record.head.serial % SERIALS_PER_STATE == 1 {
                 self.stream.await_execs(self.maps.state.execs());
             }
-            self.stream.accept(record, None, emit);
+            self.stream.accept(&self.registry, record, None, emit);
             self.position_ns = record.head.ended_ns;
         }
         let position_ns = self.position_ns;
@@ -156,7 +156,7 @@ impl Collector {
     pub fn finish(mut self, stopped_ns: u64, emit: Emit) -> End {
         while self.pass(emit) > 0 || self.maps.calls.is_blocked() {}
         for thread in self.open_calls() {
-            self.stream.accept(open_record(&thread), Some(Ending::Detached), emit);
+            self.stream.accept(&self.registry, open_record(&thread), Some(Ending::Detached), emit);
         }
         self.report_losses(emit);
         self.stream.images.analysis.finish(self.stream.side_events.relative(stopped_ns), emit);
@@ -180,7 +180,7 @@ impl Collector {
     fn earliest_awaited_ns(&self) -> u64 {
         let now_ns = now_ns();
         let is_awaited = |thread: &Thread| {
-            let function = self.stream.registry.get(thread.head.plan).and_then(|it| it.function);
+            let function = self.registry.get(thread.head.plan).and_then(|it| it.function);
             function.is_some_and(|function| matches!(function.class, Class::Launch | Class::Copy))
                 || thread.head.entered_ns + OPEN_AFTER_NS > now_ns
         };
@@ -204,9 +204,8 @@ impl Collector {
             fresh.retain(|thread| still_open.contains(&call_of(thread)));
         }
         for thread in fresh {
-            let registry = self.stream.registry.clone();
             let is_told = |probed: &&Probed| probed.shown && probed.api.layer() != Layer::Runtime;
-            if let Some(probed) = registry.get(thread.head.plan).filter(is_told) {
+            if let Some(probed) = self.registry.get(thread.head.plan).filter(is_told) {
                 let call = self.stream.decode_open(probed, open_record(thread));
                 self.stream.describe_communicator(&call, emit);
                 emit(Event::Open(call));
@@ -250,14 +249,13 @@ fn open_record(thread: &Thread) -> Record<'_> {
 }
 
 impl Stream {
-    fn accept(&mut self, record: Record, ending: Option<Ending>, emit: Emit) {
+    fn accept(&mut self, registry: &Registry, record: Record, ending: Option<Ending>, emit: Emit) {
         let head = record.head;
 
         self.deliver_side_events(head.ended_ns, emit);
         if !self.kernels.contains_key(&head.pid) {
             self.await_announcement(head.pid, emit);
         }
-        let registry = self.registry.clone();
         let Some(probed) = registry.get(head.plan) else { return };
         let spared = if head.result as u32 == 0 { Plan::HOLD_AT_FAILURE } else { 0 };
         let may_hold = probed.plan.flags & Plan::HOLDS & !spared != 0;

@@ -1,6 +1,7 @@
 //! Gives each launch its kernel's name and its shape.
 
 use super::decode::{CUT_MARK, Record};
+use super::recent::USES_OF_A_COPY;
 use crate::api::codes::INVALID_HANDLE;
 use crate::api::{Meaning, Role};
 use crate::capture::attach::plan::Probed;
@@ -27,6 +28,8 @@ pub struct Kernels {
     configured: HashMap<u32, Vec<Launch>>,
     /// Whether symbols read from handles match observed lookups; `None` until one is compared.
     layout_holds: Option<bool>,
+    /// Since a symbol was last copied afresh.
+    launches: u32,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -67,11 +70,24 @@ impl Kernels {
             self.last_read.insert(handle, symbol);
         }
         let call = Interpreted { call, function: probed.function };
+        self.launches += u32::from(call.launch.is_some());
+        if self.launches == USES_OF_A_COPY {
+            self.launches = 0;
+            self.copy_symbol_afresh(call);
+        }
         let took_effect = call.succeeded() || call.ended == Some(Ending::Unobserved);
         if call.meaning() == Meaning::LaunchAsConfigured {
             self.configured.get_mut(&call.tid).and_then(Vec::pop);
         } else if call.meaning().informs_launches() && took_effect {
             self.learn(call);
+        }
+    }
+
+    /// See [`USES_OF_A_COPY`].
+    fn copy_symbol_afresh(&mut self, launch: Interpreted) {
+        let Some(handle) = launch.handle(Role::Function) else { return };
+        if let Some(symbol) = self.looked_up.get_mut(&handle).or(self.last_read.get_mut(&handle)) {
+            *symbol = symbol.as_str().into();
         }
     }
 

@@ -4,6 +4,7 @@
 pub mod collector;
 mod communicators;
 pub mod decode;
+pub mod intake;
 mod kernel_arguments;
 pub mod launches;
 pub mod pipeline;

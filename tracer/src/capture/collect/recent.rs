@@ -11,6 +11,12 @@ use tracer_common::CallHead;
 const SLOTS: usize = 1 << 13;
 /// With `SLOTS`, this bounds the memory that is held.
 const MAX_KEY_BYTES: usize = 384;
+/// Every thread that a call passes touches the count of what it shares with its repeats. So in a
+/// tight loop that is copied afresh after this many, and the threads do not contend for one count.
+/// It is prime, so that it keeps step with no loop.
+pub const USES_OF_A_COPY: u32 = 31;
+/// A loop is tight if those uses take less than this.
+const TIGHT_NS: u64 = 1_000_000;
 
 pub struct Recent {
     slots: Vec<Slot>,
@@ -26,7 +32,29 @@ struct Slot {
 }
 
 /// The key, and what was decoded from it.
-type Kept = (Vec<u8>, Fields, Option<Launch>);
+#[derive(Clone)]
+struct Kept {
+    key: Vec<u8>,
+    args: Fields,
+    launch: Option<Launch>,
+    /// How often it has been used since `counted_ns`.
+    uses: u32,
+    counted_ns: u64,
+}
+
+impl Kept {
+    fn share_arguments(&mut self, now_ns: u64) -> Fields {
+        self.uses += 1;
+        if self.uses == USES_OF_A_COPY {
+            if now_ns < self.counted_ns + TIGHT_NS {
+                self.args = self.args.0.iter().cloned().collect();
+            }
+            self.uses = 0;
+            self.counted_ns = now_ns;
+        }
+        self.args.clone()
+    }
+}
 
 impl Default for Recent {
     fn default() -> Self {
@@ -45,9 +73,10 @@ impl Recent {
         let hash = self.hasher.hash_one(&self.key);
         let slot = &mut self.slots[hash as usize % SLOTS];
         let is_repeat = std::mem::replace(&mut slot.hash, hash) == hash;
-        if let Some((_, args, launch)) = slot.kept.as_deref().filter(|(key, ..)| *key == self.key) {
-            let mut call = decode::with_arguments(probed, record, epoch_ns, Some(args.clone()));
-            call.launch = launch.clone();
+        if let Some(kept) = slot.kept.as_deref_mut().filter(|kept| kept.key == self.key) {
+            let args = kept.share_arguments(record.head.ended_ns);
+            let mut call = decode::with_arguments(probed, record, epoch_ns, Some(args));
+            call.launch = kept.launch.clone();
             return call;
         }
         let mut call = decode::call(probed, record, epoch_ns);
@@ -55,7 +84,13 @@ impl Recent {
         call.launch = seen.meaning().is_launch().then(|| launches::given_shape(seen));
         // A text that was read whole later is too long to be kept.
         if is_repeat && self.key.len() <= MAX_KEY_BYTES {
-            slot.kept = Some(Box::new((self.key.clone(), call.args.clone(), call.launch.clone())));
+            slot.kept = Some(Box::new(Kept {
+                key: self.key.clone(),
+                args: call.args.clone(),
+                launch: call.launch.clone(),
+                uses: 0,
+                counted_ns: 0,
+            }));
         }
         call
     }

@@ -1,6 +1,6 @@
 //! Decides when to take a `snapshot` of all threads of a process, and takes it.
 //!
-//! [`Snapshots`] runs on the collector's thread, and sees events once their stacks are named. Each
+//! [`Snapshots`] follows the collector, and sees events once their stacks are named. Each
 //! look has a thread of its own, for which nothing waits, since a read can hang.
 
 use super::code_map::Mapper;
@@ -36,7 +36,7 @@ struct Watched {
     /// By the monotonic clock.
     due_ns: Option<u64>,
     look: Option<JoinHandle<()>>,
-    /// Of a process that was running before the attach. Its first look finds them.
+    /// Of a process that was running before the attach. A look finds them.
     ledgers: Option<Arc<OnceLock<Vec<Ledger>>>>,
     /// Its second look is yet to be planned.
     needs_second_look: bool,
@@ -177,7 +177,14 @@ impl Watched {
 /// Only the library's own counts tell of the collectives before the attach.
 fn read_counts(pid: u32, ledgers: &OnceLock<Vec<Ledger>>, side_events: &SideEvents) {
     let thread = Target(pid).live_thread();
-    let ledgers = ledgers.get_or_init(|| Ledger::all_of(thread));
+    if ledgers.get().is_none() {
+        // A search that finds none may only have run out of time.
+        let found = Ledger::all_of(thread);
+        if !found.is_empty() {
+            ledgers.get_or_init(|| found);
+        }
+    }
+    let Some(ledgers) = ledgers.get() else { return };
     for Counted { api, handle, identity, launched } in
         ledgers.iter().flat_map(|it| it.read(&thread))
     {

@@ -1,12 +1,14 @@
 //! `gputrace -p PID` and `gputrace -- COMMAND`.
 
 use crate::capture::{Source, Subject};
+use crate::cli::allocator::Releaser;
 use crate::cli::arguments::parse_duration;
 use crate::cli::capturing::Capturing;
 use crate::cli::files::destination::is_stdout;
 use crate::cli::files::kept::parse_size;
 use crate::cli::launch::command::{self, Streams};
 use crate::cli::launch::signals::{self, Signals};
+use crate::cli::outlet::Outlet;
 use crate::cli::recompile::Recompiler;
 use crate::cli::sinks::{Failure, Recording, Sinks};
 use crate::cli::verbose::Verbose;
@@ -140,7 +142,7 @@ pub fn run(mut options: Options) -> Result<u8> {
             feed,
             alerts: Alerts::default(),
             recompiler: Recompiler::default(),
-            sinks,
+            outlet: Outlet::to(sinks)?,
             verbose: options.capturing.verbose.then(Verbose::new),
             command,
             command_ended: None,
@@ -195,7 +197,7 @@ struct Session {
     alerts: Alerts,
     screen: Option<Screen>,
     recompiler: Recompiler,
-    sinks: Sinks,
+    outlet: Outlet,
     verbose: Option<Verbose>,
     command: Option<u32>,
     command_ended: Option<Instant>,
@@ -212,24 +214,26 @@ impl Session {
         deadline: Option<Instant>,
     ) -> Result<()> {
         let started = Instant::now();
+        let mut releaser = Releaser::start();
         let mut polled = Ok(());
         while polled.is_ok()
             && !stop.load(Ordering::Relaxed)
-            && !self.sinks.have_failed()
+            && !self.outlet.has_failed()
             && deadline.is_none_or(|deadline| Instant::now() < deadline)
             && !self.was_quit()
             && !self.is_over()
         {
             polled = source.poll(&mut |event| self.accept(event));
             self.raise_alerts(started.elapsed());
-            self.sinks.flush_if_due();
+            self.outlet.flush_if_due();
+            releaser.release_if_due();
         }
-        let stopped_early = polled.is_err() || self.sinks.have_failed();
+        let stopped_early = polled.is_err() || self.outlet.has_failed();
         if stopped_early {
             self.note_early_stop(if polled.is_err() { "the capture" } else { "an output" });
         }
         let captured = source.finish(&mut |event| self.accept(event)).and(polled);
-        let mut failures = self.sinks.finish();
+        let mut failures = self.outlet.finish();
         self.feed.catch_up();
 
         // The last state stays up, unless there is an error to tell or a signal had a part in it.
@@ -275,12 +279,13 @@ impl Session {
             Event::End(end) => self.conclude(end.ts_ns),
             _ => {}
         }
-        // The TUI and the summary show findings, so alerts are only for the sinks.
-        if !self.sinks.is_empty() {
-            self.alerts.observe(&event);
-            self.sinks.write(&event);
+        if self.outlet.is_empty() {
+            return self.feed.apply(event);
         }
-        self.feed.apply(event);
+        // The TUI and the summary show findings, so alerts are only for the sinks.
+        self.alerts.observe(&event);
+        self.feed.apply_borrowed(&event);
+        self.outlet.write(event);
     }
 
     fn raise_alerts(&mut self, elapsed: Duration) {
