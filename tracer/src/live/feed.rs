@@ -91,8 +91,11 @@ impl<W: Watcher> Feed<W> {
 
     /// The same for an event that goes on elsewhere. It is copied only for a screen.
     pub fn apply_borrowed(&mut self, event: &Event) {
-        if let Some(mut observed) = self.try_observed().filter(|observed| !observed.is_watched) {
-            return observed.model.apply(event);
+        if let Some(mut observed) = self.try_observed() {
+            return match observed.is_watched {
+                true => observed.apply(event.clone()),
+                false => observed.model.apply(event),
+            };
         }
         self.apply(event.clone());
     }

@@ -33,14 +33,13 @@ pub struct Skipped(Vec<(Option<Class>, Lost)>);
 impl Skipped {
     /// `now_ns` stands in for the time of an event that is no call.
     pub fn add(&mut self, event: &Event, now_ns: u64) {
-        let (class, from_ns, ts_ns) = match event {
-            Event::Call(call) => (Some(Class::of(&call.name)), call.ts_ns, call.end_ns()),
+        let (class, from_ns, ts_ns, count) = match event {
+            Event::Call(call) => (Some(Class::of(&call.name)), call.ts_ns, call.end_ns(), 1),
             Event::Lost(lost) => {
-                (Class::from_str(&lost.class, false).ok(), lost.from_ns, lost.ts_ns)
+                (Class::from_str(&lost.class, false).ok(), lost.from_ns, lost.ts_ns, lost.count)
             }
-            _ => (None, now_ns, now_ns),
+            _ => (None, now_ns, now_ns, 1),
         };
-        let count = if let Event::Lost(lost) = event { lost.count } else { 1 };
         let Some((_, lost)) = self.0.iter_mut().find(|(own, _)| *own == class) else {
             let name = class.map_or("bookkeeping".into(), Class::name);
             return self.0.push((class, Lost { ts_ns, from_ns, count, class: name }));

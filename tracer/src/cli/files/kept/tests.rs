@@ -48,7 +48,7 @@ pub(super) fn read(path: &Path) -> (Model, Vec<u64>) {
     (model, times)
 }
 
-pub(super) fn calls_of(model: &Model) -> u64 {
+fn calls_of(model: &Model) -> u64 {
     model.processes().flat_map(|it| it.calls.values()).map(|it| it.count).sum()
 }
 
