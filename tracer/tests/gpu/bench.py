@@ -148,8 +148,8 @@ def flat_out(harness: Harness) -> None:
     harness.build("spin")
     for processes in [1, 8]:
         Loops(f"{processes} on the one GPU", processes, is_stand_in=False).measure(harness)
-    # The queues hold half a million calls, so a shorter run could hide a loss.
     Loops("1 at the real driver's pace", work_ns=REAL_LAUNCH_NS).measure(harness)
+    # The queues hold half a million calls, so a shorter run could hide a loss.
     Loops("8 at the real driver's pace", 8, launches=2_000_000, work_ns=REAL_LAUNCH_NS).measure(harness)
     for threads in [4, 8, 16]:
         Loops(f"{threads} threads of one process", threads=threads, launches=4_000_000 // threads).measure(harness)
